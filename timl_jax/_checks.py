@@ -1,0 +1,97 @@
+"""Checks of options and values, which return them in one normal form."""
+
+import math
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from timl_jax._errors import ArgumentError, DTypeError
+
+Shape = tuple[int, ...]
+Pair = tuple[int, int]
+IntOrPair = int | Sequence[int]
+
+
+def is_traced(*values: Any) -> bool:
+    """Tell whether any value is abstract, as under `jit`, so that only its shape can be checked."""
+    return any(isinstance(value, jax.core.Tracer) for value in values)
+
+
+def is_float(x: Any) -> bool:
+    """Tell whether an array has a real floating-point dtype, bfloat16 included."""
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def integer(name: str, value: Any, minimum: int = 1) -> int:
+    """Return a whole number of at least `minimum`."""
+    if is_traced(value):
+        raise DTypeError(f"{name} is traced but sets a shape; make it static, for example with a closure")
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise DTypeError(f"{name} must be an integer, got {value!r}")
+    if int(value) < minimum:
+        raise ArgumentError(f"{name} must be at least {minimum}, got {value}")
+    return int(value)
+
+
+def pair(name: str, value: Any, minimum: int = 1) -> Pair:
+    """Return (rows, cols) from one integer or two."""
+    if not isinstance(value, Sequence | np.ndarray):
+        value = (value, value)
+    if len(value) != 2:
+        raise ArgumentError(f"{name} must be an integer or (rows, cols), got {value!r}")
+    return integer(name, value[0], minimum), integer(name, value[1], minimum)
+
+
+def choice(name: str, value: Any, options: Iterable[Any]) -> None:
+    """Refuse a value that is not one of `options`."""
+    options = list(options)
+    if value not in options:
+        raise ArgumentError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")
+
+
+def within(name: str, value: Any, low: float, high: float = math.inf) -> Any:
+    """Refuse a concrete number outside [low, high]. A traced one becomes NaN there."""
+    if is_traced(value):
+        return jnp.where((value >= low) & (value <= high), value, jnp.nan)
+    if not isinstance(value, numbers.Real | jax.Array | np.ndarray) or getattr(value, "ndim", 0):
+        raise DTypeError(f"{name} must be a number, got {value!r}")
+    if not low <= float(value) <= high:
+        bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+        raise ArgumentError(f"{name} must be {bounds}, got {value}")
+    return value
+
+
+def indices(name: str, value: Any, low: int, stop: float) -> None:
+    """Refuse anything but integers, and concrete ones outside `range(low, stop)`."""
+    traced = is_traced(value)
+    value = value if traced else np.asarray(value)
+    if value.dtype.kind not in "iu":
+        raise DTypeError(f"{name} must be integers, got {value.dtype}")
+    if not traced and value.size and (value.min() < low or value.max() >= stop):
+        bad = value[(value < low) | (value >= stop)].flat[0]
+        raise ArgumentError(f"{name} must be from {low} to {stop - 1}, but one is {bad}")
+
+
+def same_shape(**arrays: Any) -> None:
+    """Refuse arrays whose shapes differ: nothing is broadcast."""
+    if len({x.shape for x in arrays.values()}) > 1:
+        found = " and ".join(f"{name} {x.shape}" for name, x in arrays.items())
+        raise ArgumentError(f"{found} must have the same shape")
+
+
+def floating(x: Any) -> jax.Array:
+    """Return `x` as real floats. Integers become float32, so that they never wrap."""
+    x = jnp.asarray(x)
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        raise DTypeError(f"expected real numbers, got {x.dtype}")
+    return x if is_float(x) else x.astype(jnp.float32)
+
+
+def widened(x: Any) -> jax.Array:
+    """Return `x` in float32 or wider, the least that a sum may run in."""
+    x = floating(x)
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))

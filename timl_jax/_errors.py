@@ -1,0 +1,33 @@
+"""The errors that the package raises. Each names what came and, where there is one, the cure."""
+
+
+class TimlError(Exception):
+    """The base of every error that a caller's input can cause."""
+
+
+class ArgumentError(TimlError, ValueError):
+    """A shape, an option or a value that cannot be used."""
+
+
+class DTypeError(ArgumentError, TypeError):
+    """A type or dtype that cannot be used."""
+
+
+class FileError(TimlError, OSError):
+    """A file that cannot be read or written."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """A file or folder that does not exist."""
+
+
+class FormatError(FileError, ValueError):
+    """A file that is truncated, corrupt or of another format."""
+
+
+class DivergenceError(TimlError, FloatingPointError, ValueError):
+    """Training reached a loss or a weight that is not finite."""
+
+
+class MissingExtraError(TimlError, ImportError):
+    """An optional dependency that is not installed."""

@@ -1,0 +1,70 @@
+"""Weight initialisers. Each is a value that can be compared and saved, and is called as `(key, shape)`."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import PRNGKeyArray
+
+from timl_jax import _checks, random
+
+__all__ = ["Initializer", "constant", "gaussian", "he", "uniform", "xavier"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Initializer:
+    """One of this module's functions by name, with its arguments."""
+
+    kind: str
+    arguments: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        _checks.choice("the initialiser", self.kind, ("constant", "gaussian", "uniform", "xavier", "he"))
+
+    def __call__(self, key: PRNGKeyArray, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> jax.Array:
+        """Draw weights whose first axis is the output, as in OIHW. The fan-in is the product of the rest."""
+        fan_in = math.prod(shape[1:])
+        if self.kind == "constant":
+            return jnp.full(shape, self.arguments[0], dtype)
+        # XLA compiles a flat draw several times sooner, and the values are the same.
+        flat = (math.prod(shape),)
+        if self.kind in ("gaussian", "he"):
+            std, mean = self.arguments or (math.sqrt(2 / fan_in), 0.0)
+            return random.normal(key, flat, mean=mean, std=std, dtype=dtype).reshape(shape)
+        low, high = self.arguments or (-math.sqrt(3 / fan_in), math.sqrt(3 / fan_in))
+        return random.uniform(key, flat, low=low, high=high, dtype=dtype).reshape(shape)
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({', '.join(map(repr, self.arguments))})"
+
+
+def constant(value: float = 0.0) -> Initializer:
+    """Fill with one value.
+
+    >>> constant(0.5)(jax.random.key(0), (2,))
+    Array([0.5, 0.5], dtype=float32)
+    """
+    return Initializer("constant", (float(value),))
+
+
+def gaussian(std: float = 1.0, *, mean: float = 0.0) -> Initializer:
+    """Draw from a normal distribution."""
+    return Initializer("gaussian", (float(_checks.within("std", std, 0)), float(mean)))
+
+
+def uniform(low: float = 0.0, high: float = 1.0) -> Initializer:
+    """Draw uniformly between `low` and `high`."""
+    return Initializer("uniform", (float(low), float(_checks.within("high", high, low))))
+
+
+def xavier() -> Initializer:
+    """Draw uniformly within `±sqrt(3 / fan_in)`, as Caffe does."""
+    return Initializer("xavier")
+
+
+def he() -> Initializer:
+    """Draw from a normal distribution of variance `2 / fan_in`."""
+    return Initializer("he")

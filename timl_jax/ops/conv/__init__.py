@@ -1,0 +1,1 @@
+"""Convolution: the public functions, one file a method, and one that chooses."""

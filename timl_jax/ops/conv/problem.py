@@ -1,0 +1,50 @@
+"""What a convolution method is given, and what it must provide."""
+
+import dataclasses
+from typing import Protocol
+
+import jax
+from jax import lax
+
+from timl_jax._checks import Shape
+from timl_jax.ops.windows import Windows
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Everything about a convolution but its arrays and its batch."""
+
+    windows: Windows
+    channels: int
+    filters: int
+    groups: int = 1
+    precision: lax.Precision = lax.Precision.HIGHEST
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """The shapes of input `x`, weights `w` and output `y`. The batch axes of `x` and `y` follow these."""
+        return {
+            "x": (self.channels, *self.windows.size),
+            "w": (self.filters, self.channels // self.groups, *self.windows.window),
+            "y": (self.filters, *self.windows.count),
+        }
+
+
+class Kernels(Protocol):
+    """The three derivatives of the form `sum(y * correlate(x, w))`, which is linear in each array.
+
+    `y` is the convolution, and `x` and `w` are its gradients. Any derivative of one of them is again one of
+    them, so a method needs nothing else.
+    """
+
+    def y(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        """Correlate the input with the weights."""
+        ...
+
+    def x(self, w: jax.Array, y: jax.Array) -> jax.Array:
+        """Carry a cotangent back to the input: the transposed convolution."""
+        ...
+
+    def w(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        """Carry a cotangent back to the weights."""
+        ...

@@ -1,0 +1,87 @@
+"""The `"lax"` method: `lax.conv_general_dilated`, forward and backward."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from timl_jax.ops.conv.problem import Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Xla:
+    """Each kernel is an NHWC convolution, the only kind that XLA's CPU backend runs fast inside a loop."""
+
+    problem: Problem
+
+    def y(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        """Correlate the input with the weights."""
+        windows = self.problem.windows
+        y = self._convolve(
+            _channels_last(x),
+            w.transpose(2, 3, 1, 0),
+            [slide.stride for slide in windows],
+            [(slide.before, slide.overhang) for slide in windows],
+            rhs_dilation=[slide.dilation for slide in windows],
+        )
+        return _batch_last(y, x.shape[3:])
+
+    def x(self, w: jax.Array, y: jax.Array) -> jax.Array:
+        """Correlate the cotangent, spread out by the stride, with the flipped weights."""
+        windows, groups = self.problem.windows, self.problem.groups
+        grouped = w[..., ::-1, ::-1].reshape(groups, -1, *w.shape[1:])
+        x = self._convolve(
+            _channels_last(y),
+            grouped.transpose(3, 4, 1, 0, 2).reshape(*windows.window, -1, self.problem.channels),
+            [1, 1],
+            [(slide.span - 1 - slide.before, slide.span - 1 - slide.overhang) for slide in windows],
+            lhs_dilation=[slide.stride for slide in windows],
+            rhs_dilation=[slide.dilation for slide in windows],
+        )
+        return _batch_last(x, y.shape[3:])
+
+    def w(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        """Correlate the input with the cotangent, with channels and examples in each other's place."""
+        windows, groups = self.problem.windows, self.problem.groups
+        grouped = x.reshape(groups, x.shape[0] // groups, *windows.size, -1)
+        w = self._convolve(
+            lax.collapse(grouped.transpose(1, 2, 3, 0, 4), 3),
+            jnp.moveaxis(lax.collapse(y[..., None], 3), 0, 3),
+            [slide.dilation for slide in windows],
+            [(slide.before, slide.overhang) for slide in windows],
+            rhs_dilation=[slide.stride for slide in windows],
+        )
+        return w.transpose(3, 0, 1, 2)
+
+    def _convolve(
+        self,
+        images: jax.Array,
+        kernel: jax.Array,
+        strides: Sequence[int],
+        padding: Sequence[tuple[int, int]],
+        rhs_dilation: Sequence[int],
+        lhs_dilation: Sequence[int] = (1, 1),
+    ) -> jax.Array:
+        # The barriers keep XLA from folding the transposes around this into the dimension numbers.
+        result = lax.conv_general_dilated(
+            *lax.optimization_barrier((images, kernel)),
+            strides,
+            padding,
+            lhs_dilation,
+            rhs_dilation,
+            ("NHWC", "HWIO", "NHWC"),
+            self.problem.groups,
+            precision=self.problem.precision,
+        )
+        return lax.optimization_barrier(result)
+
+
+def _channels_last(x: jax.Array) -> jax.Array:
+    return lax.collapse(x[..., None], 3).transpose(3, 1, 2, 0)
+
+
+def _batch_last(x: jax.Array, batch: Sequence[int]) -> jax.Array:
+    x = x.transpose(3, 1, 2, 0)
+    return x.reshape(*x.shape[:3], *batch)

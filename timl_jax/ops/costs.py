@@ -1,0 +1,107 @@
+"""Costs, in float32 or wider.
+
+Scores are (classes,), (batch, classes), or images whose channels are the classes. Targets are integer
+labels, which lack the class axis, or an array of the scores' own shape.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Real
+
+from timl_jax import _checks
+from timl_jax._errors import ArgumentError
+from timl_jax.ops._operator import operator
+from timl_jax.ops.layout import Layout, class_axis
+
+Terms = Callable[[jax.Array, jax.Array, int], jax.Array]
+
+
+def cross_entropy(
+    logits: Real[ArrayLike, "..."], labels: Real[ArrayLike, "..."], *, reduce: bool = True, layout: Layout = "NCHW"
+) -> Float[Array, "..."]:
+    """Average `-log softmax(logits)[label]` over pixels and, if `reduce`, over the batch.
+
+    A label out of range is an error, or NaN under `jit`. Labels may also be class probabilities.
+
+    >>> cross_entropy(jnp.zeros((1, 2)), jnp.array([1]))
+    Array(0.6931472, dtype=float32)
+    """
+    return _cost(logits, _checked(logits, labels, layout), cross_entropy_terms, jnp.mean, reduce, layout)
+
+
+def multinomial_cross_entropy(
+    probs: Real[ArrayLike, "..."], labels: Real[ArrayLike, "..."], *, reduce: bool = True, layout: Layout = "NCHW"
+) -> Float[Array, "..."]:
+    """Like `cross_entropy`, from probabilities. A probability of zero counts as the smallest normal float."""
+    return _cost(probs, _checked(probs, labels, layout), _multinomial_terms, jnp.mean, reduce, layout)
+
+
+def mean_square_error(
+    x: Real[ArrayLike, "..."], targets: Real[ArrayLike, "..."], *, reduce: bool = True, layout: Layout = "NCHW"
+) -> Float[Array, "..."]:
+    """Compute `Σ (x - t)² / 2` for each example and, if `reduce`, average over the batch.
+
+    Labels count as one-hot targets.
+
+    >>> mean_square_error(jnp.array([[0.0, 3.0]]), jnp.array([1]))
+    Array(2., dtype=float32)
+    """
+    return _cost(x, _checked(x, targets, layout), square_error_terms, jnp.sum, reduce, layout)
+
+
+def cross_entropy_terms(logits: jax.Array, targets: jax.Array, axis: int) -> jax.Array:
+    """Give the cross-entropy at each label's place."""
+    return _expected(-jax.nn.log_softmax(_checks.widened(logits), axis), targets, axis)
+
+
+def square_error_terms(x: jax.Array, targets: jax.Array, axis: int) -> jax.Array:
+    """Give half the squared distance at each label's place."""
+    x = _checks.widened(x)
+    return jnp.square(x - _dense(x, targets, axis)).sum(axis) / 2
+
+
+def _multinomial_terms(probs: jax.Array, targets: jax.Array, axis: int) -> jax.Array:
+    probs = _checks.widened(probs)
+    tiny = jnp.finfo(probs.dtype).tiny
+    return _expected(-jnp.log(jnp.where((probs >= 0) & (probs < tiny), tiny, probs)), targets, axis)
+
+
+def _expected(surprise: jax.Array, targets: jax.Array, axis: int) -> jax.Array:
+    weights = _dense(surprise, targets, axis)
+    return (weights * jnp.where((weights == 0) & jnp.isinf(surprise), 0, surprise)).sum(axis)
+
+
+def _dense(scores: jax.Array, targets: jax.Array, axis: int) -> jax.Array:
+    """Return targets of the scores' shape. A label out of range becomes NaN."""
+    if targets.shape == scores.shape:
+        return targets.astype(scores.dtype)
+    label_shape = scores.shape[:axis] + scores.shape[axis + 1 :]
+    if targets.shape != label_shape or _checks.is_float(targets):
+        raise ArgumentError(
+            f"outputs {scores.shape} need integer labels of shape {label_shape} or targets of shape "
+            f"{scores.shape}; got {targets.dtype} {targets.shape}. Reshape or cast the targets"
+        )
+    labels = jnp.expand_dims(targets, axis).astype(int)
+    hot = labels == jax.lax.broadcasted_iota(int, scores.shape, axis)
+    return jnp.where((labels >= 0) & (labels < scores.shape[axis]), hot, jnp.nan).astype(scores.dtype)
+
+
+def _checked(scores: Any, targets: Any, layout: Layout) -> Any:
+    if not _checks.is_traced(targets):
+        shape, values = np.shape(scores), np.asarray(targets)
+        if values.dtype.kind in "iu" and values.ndim == len(shape) - 1:
+            _checks.indices("labels", values, 0, shape[class_axis(len(shape), layout)])
+    return targets
+
+
+@operator(2)
+def _cost(scores: Any, targets: Any, terms: Terms, over_pixels: Any, reduce: bool, layout: Layout) -> jax.Array:
+    scores = jnp.asarray(scores)
+    values = terms(scores, jnp.asarray(targets), class_axis(scores.ndim, layout))
+    if scores.ndim >= 3:
+        values = over_pixels(values, (-2, -1))
+    return values.mean() if reduce else values

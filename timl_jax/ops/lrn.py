@@ -1,0 +1,129 @@
+"""Local response normalisation, which TIML calls local contrast normalisation."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Real
+
+from timl_jax import _checks
+from timl_jax.ops import taps
+from timl_jax.ops._operator import operator
+from timl_jax.ops.layout import Axes, Layout
+
+
+class Normalized(NamedTuple):
+    """The output of `lrn`, and its denominator before the power."""
+
+    output: Float[Array, "*batch channels height width"]
+    denominator: Float[Array, "*batch channels height width"]
+
+
+class Neighbours(NamedTuple):
+    """The window that a pixel is normalised over: `size` taps along each of `axes`."""
+
+    size: int
+    axes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, size: int, within_channel: bool, axes: Axes) -> "Neighbours":
+        """Span rows and columns, or else channels."""
+        return cls(_checks.integer("size", size), (axes.row, axes.col) if within_channel else (axes.channel,))
+
+    def mean(self, x: jax.Array, adjoint: bool = False) -> jax.Array:
+        """Average each zero-padded window. An even one has its extra tap after, and its adjoint before."""
+        before = self.size // 2 if adjoint else (self.size - 1) // 2
+        for axis in self.axes:
+            length = x.shape[axis]
+            shifts = np.arange(max(-before, 1 - length), min(self.size - before, length))
+            x = taps.add_rows(x, shifts[:, None] + np.arange(length), axis)
+        return x / self.size ** len(self.axes)
+
+
+@operator()
+def lrn(
+    x: Real[ArrayLike, "*batch channels height width"],
+    *,
+    size: int = 5,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    k: float = 1.0,
+    within_channel: bool = False,
+    layout: Layout = "NCHW",
+) -> Float[Array, "*batch channels height width"]:
+    """Divide by the energy of the neighbours: `x · d^-beta`, where `d = k + alpha · mean(x²)`.
+
+    The mean is over `size` neighbouring channels, or over `size` by `size` pixels if `within_channel`.
+    Neighbours past the edge count as zero.
+
+    >>> lrn(jnp.full((1, 1, 1), 3.0), size=1, alpha=1.0, beta=0.5, k=7.0)
+    Array([[[0.75]]], dtype=float32)
+    """
+    x = _checks.floating(x)
+    return normalize(x, Neighbours.of(size, within_channel, Axes.of(x, layout)), alpha, beta, k).output
+
+
+@operator()
+def lrn_with_denominator(
+    x: Real[ArrayLike, "*batch channels height width"],
+    *,
+    size: int = 5,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    k: float = 1.0,
+    within_channel: bool = False,
+    layout: Layout = "NCHW",
+) -> Normalized:
+    """Run `lrn`, and also give its `d`, in float32 or wider, for `undo_lrn`."""
+    x = _checks.floating(x)
+    return normalize(x, Neighbours.of(size, within_channel, Axes.of(x, layout)), alpha, beta, k)
+
+
+@operator(3)
+def undo_lrn(
+    cotangent: Float[ArrayLike, "*batch channels height width"],
+    x: Real[ArrayLike, "*batch channels height width"],
+    denominator: Float[ArrayLike, "*batch channels height width"],
+    *,
+    size: int = 5,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    within_channel: bool = False,
+    layout: Layout = "NCHW",
+) -> Float[Array, "*batch channels height width"]:
+    """Run `lrn` backward, from its input and the denominator that `lrn_with_denominator` gave."""
+    dtype = _checks.floating(cotangent).dtype
+    g, wide, d = map(_checks.widened, (cotangent, x, denominator))
+    _checks.same_shape(cotangent=g, x=wide, denominator=d)
+    neighbours = Neighbours.of(size, within_channel, Axes.of(wide, layout))
+    through_d = neighbours.mean(g * wide * _inverse_power(d, beta) / d, adjoint=True)
+    return (g * _inverse_power(d, beta) - 2 * alpha * beta * wide * through_d).astype(dtype)
+
+
+def normalize(x: jax.Array, neighbours: Neighbours, alpha: float, beta: float, k: float) -> Normalized:
+    """Normalise an array of any layout."""
+    alpha, beta, k = (_checks.within("alpha", alpha, 0), _checks.within("beta", beta, 0), _checks.within("k", k, 0))
+    wide = _checks.widened(x)
+    d = k + alpha * _window_mean(wide * wide, neighbours)
+    return Normalized((wide * _inverse_power(d, beta)).astype(x.dtype), d)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _window_mean(x: jax.Array, neighbours: Neighbours) -> jax.Array:
+    return neighbours.mean(x)
+
+
+@_window_mean.defjvp
+def _window_mean_jvp(neighbours: Neighbours, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    y = _window_mean(primals[0], neighbours)
+    return y, taps.tangent_from(functools.partial(neighbours.mean, adjoint=True), y, tangents[0])
+
+
+def _inverse_power(d: jax.Array, beta: float) -> jax.Array:
+    if not _checks.is_traced(beta) and beta == 0.75:  # nearly every net's choice, and two roots beat a power
+        root = lax.rsqrt(d)
+        return root * root * lax.rsqrt(root)
+    return jnp.exp(-beta * jnp.log(d))

@@ -1,0 +1,68 @@
+"""Reading the taps of sliding windows, and the adjoint that adds them back.
+
+Both directions are gathers through constant tables. XLA's CPU backend fuses those and runs them at the speed
+of a copy, where stacked slices, interior padding and scatters are 3 to 50 times slower.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from timl_jax.ops.layout import along
+from timl_jax.ops.windows import Slide
+
+Carry = TypeVar("Carry")
+
+_UNROLLED = 16
+
+
+def take(x: jax.Array, table: Any, axis: int) -> jax.Array:
+    """Replace `axis` by the axes of `table`, whose entries are clamped to it."""
+    return jnp.take(x, table, axis=axis, mode="clip")
+
+
+def take_or_zero(x: jax.Array, table: Any, axis: int) -> jax.Array:
+    """Like `take`, with zero for the entries outside the axis."""
+    inside = (table >= 0) & (table < x.shape[axis])
+    taken = take(x, table, axis)
+    if isinstance(inside, np.ndarray) and inside.all():
+        return taken
+    return jnp.where(along(inside, axis, taken.ndim), taken, 0)
+
+
+def reduce_rows(read: Callable[..., Carry], combine: Callable[[Carry, Carry], Carry], *tables: np.ndarray) -> Carry:
+    """Combine `read(row)` over the rows of tables, in order. Long tables loop, to keep compiling short."""
+    if len(tables[0]) <= _UNROLLED:
+        return functools.reduce(combine, map(read, *tables))
+    first, rest = read(*(table[0] for table in tables)), [table[1:] for table in tables]
+    return lax.scan(lambda carry, rows: (combine(carry, read(*rows)), None), first, rest, unroll=4)[0]
+
+
+def add_rows(x: jax.Array, table: np.ndarray, axis: int) -> jax.Array:
+    """Sum `take_or_zero` over the rows of a table."""
+    return reduce_rows(lambda row: take_or_zero(x, row, axis), jnp.add, table)
+
+
+def unfold(x: jax.Array, slide: Slide, axis: int) -> jax.Array:
+    """Replace an axis of pixels by two, (tap, window), with zeros in the padding."""
+    return take_or_zero(x, slide.positions, axis)
+
+
+def fold(taps: jax.Array, slide: Slide, axis: int) -> jax.Array:
+    """Add the (tap, window) axes back into one of pixels: the adjoint of `unfold`."""
+    tap, window = slide.readers()
+    merged = taps.reshape(*taps.shape[:axis], -1, *taps.shape[axis + 2 :])
+    return add_rows(merged, np.where(tap < 0, -1, tap * slide.count + window), axis)
+
+
+def tangent_from(backward: Callable[[jax.Array], jax.Array], output: jax.Array, tangent: jax.Array) -> jax.Array:
+    """Apply the linear map whose adjoint is `backward`.
+
+    Reverse mode transposes the result once more, and so runs exactly the gathers of `backward`.
+    """
+    return jax.linear_transpose(backward, output)(tangent)[0]

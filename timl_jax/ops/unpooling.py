@@ -1,0 +1,104 @@
+"""Max pooling that records where each maximum was, and the two ways back."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, Real
+
+from timl_jax import _checks
+from timl_jax._checks import IntOrPair
+from timl_jax.ops._operator import operator
+from timl_jax.ops.layout import BATCH_LAST, Axes, Layout, along
+from timl_jax.ops.pooling import first_maximum, window_maxima
+from timl_jax.ops.windows import Padding, Windows
+
+
+class Pooled(NamedTuple):
+    """The maxima of the windows, and where they were."""
+
+    values: Real[Array, "*batch channels out_height out_width"]
+    indices: Int[Array, "*batch channels out_height out_width"]
+
+
+@operator()
+def max_pool_with_indices(
+    x: Real[ArrayLike, "*batch channels height width"],
+    window: IntOrPair,
+    *,
+    stride: IntOrPair | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = True,
+    output_size: IntOrPair | None = None,
+    layout: Layout = "NCHW",
+) -> Pooled:
+    """Run `max_pool`, and give each maximum's index within its image: `c·H·W + h·W + w` in any layout.
+
+    >>> max_pool_with_indices(jnp.array([[[1.0, 7.0], [7.0, 3.0]]]), 2).indices
+    Array([[[1]]], dtype=int32)
+    """
+    x = jnp.asarray(x)
+    axes = Axes.of(x, layout)
+    height, width = axes.size(x)
+    windows = Windows.pooling((height, width), window, stride, padding, ceil_mode, output_size)
+    row_maxima, col_taps = first_maximum(jax.lax.stop_gradient(x), windows.cols, axes.col)
+    rows = first_maximum(row_maxima, windows.rows, axes.row)[1] + along(windows.rows.starts, axes.row, x.ndim)
+    cols = jnp.take_along_axis(col_taps, rows, axes.row) + along(windows.cols.starts, axes.col, x.ndim)
+    channels = along(jnp.arange(x.shape[axes.channel]), axes.channel, x.ndim)
+    return Pooled(window_maxima(x, windows, axes), ((channels * height + rows) * width + cols).astype(jnp.int32))
+
+
+def undo_max_pool(
+    cotangent: Float[ArrayLike, "*batch channels out_height out_width"],
+    indices: Int[ArrayLike, "*batch channels out_height out_width"],
+    size: IntOrPair,
+    *,
+    layout: Layout = "NCHW",
+) -> Float[Array, "*batch channels height width"]:
+    """Run `max_pool` backward, to an input of `size`. Windows that share a maximum add.
+
+    >>> undo_max_pool(jnp.ones((1, 1, 2)), jnp.array([[[1, 1]]]), (1, 3))
+    Array([[[0., 2., 0.]]], dtype=float32)
+    """
+    return _checked_scatter(cotangent, indices, size, layout, add=True)
+
+
+def max_unpool(
+    values: Float[ArrayLike, "*batch channels out_height out_width"],
+    indices: Int[ArrayLike, "*batch channels out_height out_width"],
+    size: IntOrPair,
+    *,
+    layout: Layout = "NCHW",
+) -> Float[Array, "*batch channels height width"]:
+    """Put each pooled value back at its index, in zeros of `size`. Windows that share a maximum do not add.
+
+    >>> max_unpool(jnp.ones((1, 1, 2)), jnp.array([[[1, 1]]]), (1, 3))
+    Array([[[0., 1., 0.]]], dtype=float32)
+    """
+    return _checked_scatter(values, indices, size, layout, add=False)
+
+
+def _checked_scatter(values: Any, indices: Any, size: IntOrPair, layout: Layout, add: bool) -> jax.Array:
+    size = _checks.pair("size", size)
+    channels = values.shape[Axes.of(values, layout, "values").channel]
+    _checks.indices("indices", indices, 0, channels * math.prod(size))
+    return _scatter(values, indices, (channels, *size), layout, add)
+
+
+@operator(2)
+def _scatter(values: Any, indices: Any, shape: _checks.Shape, layout: Layout, add: bool) -> jax.Array:
+    values = _checks.floating(values)
+    _checks.same_shape(values=values, indices=indices)
+    axes, pixels = Axes.of(values, layout), math.prod(shape)
+
+    def scatter(image: jax.Array, index: jax.Array) -> jax.Array:
+        image, index = _checks.widened(image), index.astype(jnp.int32)
+        places = jnp.zeros(pixels, image.dtype).at[index]
+        valid = ((index >= 0) & (index < pixels)).all()
+        flat = jnp.where(valid, places.add(image) if add else places.set(image), jnp.nan)
+        return BATCH_LAST.move(flat.reshape(shape), Axes(*(axis - values.ndim + 3 for axis in axes)))
+
+    for _ in range(values.ndim - 3):
+        scatter = jax.vmap(scatter)
+    return scatter(values, indices).astype(values.dtype)
