@@ -1,0 +1,49 @@
+"""Decoded images on the disk, for sets larger than memory."""
+
+import contextlib
+import hashlib
+import math
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from timl_jax._checks import Shape
+from timl_jax._errors import FileError
+from timl_jax._files import PathLike, as_path, reading, replacing
+
+
+def cached(
+    cache: PathLike, request: Any, paths: Sequence[Path], shape: Callable[[], Shape], fill: Callable[[np.ndarray], Any]
+) -> np.ndarray:
+    """Map the array kept for `request`. If any of `paths` has changed, `fill` a new one of `shape` first."""
+    folder, prefix = as_path(cache), f"timl-{_digest(request)}"
+    with reading(cache, "a cache folder"):
+        folder.mkdir(parents=True, exist_ok=True)
+    file = folder / f"{prefix}-{_digest([_version(path) for path in paths])}.npy"
+    with contextlib.suppress(FileNotFoundError, ValueError, EOFError):  # absent or cut short: make it again
+        return np.load(file, mmap_mode="r")
+    for stale in folder.glob(f"{prefix}-*.npy"):
+        stale.unlink(missing_ok=True)
+    sizes = shape()
+    # Writing to a mapped file on a full disk kills the process, with no error to catch.
+    if math.prod(sizes) > shutil.disk_usage(folder).free:
+        raise FileError(f"the cache needs {math.prod(sizes) / 2**30:.1f} GiB, more than is free in {folder}")
+    with replacing(file) as temporary:
+        images = np.lib.format.open_memmap(temporary, "w+", np.uint8, sizes)
+        fill(images)
+        images.flush()
+        del images
+    return np.load(file, mmap_mode="r")
+
+
+def _version(path: Path) -> tuple[str, int, int, int]:
+    with reading(path, "an image"):
+        status = path.stat()
+    return "/".join(path.parts[-2:]), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _digest(value: Any) -> str:
+    return hashlib.blake2b(ascii(value).encode(), digest_size=8).hexdigest()

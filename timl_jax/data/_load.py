@@ -1,0 +1,49 @@
+"""Recognising a data set from its name or its path."""
+
+from timl_jax._checks import IntOrPair
+from timl_jax._errors import FormatError, MissingFileError
+from timl_jax._files import PathLike, as_path
+from timl_jax.data._cifar import cifar_files, read_either
+from timl_jax.data._dataset import Splits
+from timl_jax.data._folders import read_image_folder
+from timl_jax.data._idx import idx_files, read_mnist
+from timl_jax.data._named import NAMES, load_named
+from timl_jax.data._streams import files_under
+
+_ARCHIVES = (".tar.gz", ".tgz", ".tar")
+
+
+def load(
+    name_or_path: PathLike,
+    *,
+    size: IntOrPair | None = None,
+    channels: int | None = None,
+    cache: PathLike | None = None,
+    progress: bool = True,
+) -> Splits:
+    """Load a data set by name, or from a folder of classes, of IDX files or of CIFAR files, or a CIFAR archive.
+
+    The names are "digits", "mnist", "fashion-mnist", "cifar10" and "cifar100". They mean the public data even
+    where a folder has the same name, so write that folder as "./mnist". `size`, `channels` and `cache` are
+    those of `read_image_folder`; the other formats keep their own size.
+
+    >>> load("digits").test
+    Dataset(359 images of 1x8x8 uint8, 10 classes: '0', '1', '2', '3', '4', '5', '6', '7', '8', '9')
+    """
+    if isinstance(name_or_path, str) and name_or_path in NAMES:
+        return load_named(name_or_path, progress)
+    path = as_path(name_or_path)
+    if not path.exists():
+        raise MissingFileError(f"{name_or_path} does not exist, and is not one of the names {', '.join(NAMES)}")
+    if not path.is_dir():
+        if not path.name.lower().endswith(_ARCHIVES):
+            raise FormatError(f"{path} is one file; give the folder that holds the data set, or a CIFAR archive")
+        return read_either(path)
+    if idx_files(path):
+        return read_mnist(path)
+    if cifar_files(path):
+        return read_either(path)
+    archives = [file for file in files_under(path, 0) if file.match("cifar-10*") and file.name.endswith(_ARCHIVES)]
+    if len(archives) == 1:
+        return read_either(archives[0])
+    return read_image_folder(path, size=size, channels=channels, cache=cache, progress=progress)

@@ -1,0 +1,206 @@
+"""From raw pixels to a net's input, on the device."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
+
+from timl_jax import _checks
+from timl_jax._checks import IntOrPair, Pair
+from timl_jax._errors import ArgumentError
+from timl_jax.ops._operator import freeze
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Transform:
+    """Resize, reorder the channels, compute `(pixel - mean) · scale`, crop and mirror, in that order.
+
+    Attributes:
+        mean: a number, one a channel, or a whole image, in the channel order after `bgr`.
+        scale: a number or one a channel. If both are None, `fit` takes them from the training set.
+        size: the (height, width) of raw images. A model reads files at this size.
+        resize: whether arrays of another size are scaled to cover `size` and cut to it, or refused.
+        bgr: whether to reverse the channels, for nets that were trained on BGR.
+        crop: "center", "random", or the (top, left) offsets.
+        crop_size: the size to cut out. By default that of the image.
+        padding: how far a crop may reach past each edge, where the image is reflected.
+        mirror: "never", "always" or "random".
+        pixel_max: 255 or 1, the range that raw pixels are meant to have. A model refuses the other.
+
+    >>> Transform(mean=10, scale=0.5, mirror="always")(np.array([[[0, 20]]], np.uint8))
+    Array([[[ 5., -5.]]], dtype=float32)
+    """
+
+    mean: Any = None
+    scale: Any = None
+    size: IntOrPair | None = None
+    resize: bool = False
+    bgr: bool = False
+    crop: Literal["center", "random"] | Sequence[int] = "center"
+    crop_size: IntOrPair | None = None
+    padding: int = 0
+    mirror: Literal["never", "always", "random"] = "never"
+    pixel_max: int | None = None
+
+    def __post_init__(self) -> None:
+        _checks.choice("mirror", self.mirror, ("never", "always", "random"))
+        _checks.choice("pixel_max", self.pixel_max, (None, 1, 255))
+        if isinstance(self.crop, str):
+            _checks.choice("crop", self.crop, ("center", "random"))
+        vars(self).update(
+            mean=_constant("mean", self.mean, (0, 1, 3)),
+            scale=_constant("scale", self.scale, (0, 1)),
+            size=None if self.size is None else _checks.pair("size", self.size),
+            crop=self.crop if isinstance(self.crop, str) else _checks.pair("crop", self.crop, 0),
+            crop_size=None if self.crop_size is None else _checks.pair("crop_size", self.crop_size),
+            padding=_checks.integer("padding", self.padding, 0),
+        )
+
+    def __call__(
+        self, images: Real[ArrayLike, "*batch channels height width"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "*batch channels out_height out_width"]:
+        """Transform NCHW images, or one image. Random choices need a key, and differ from image to image."""
+        return _apply(self, images, None, key)[0]
+
+    def with_targets(self, images: ArrayLike, targets: Any, *, key: PRNGKeyArray | None = None) -> tuple[Array, Any]:
+        """Transform a batch. Targets that end in the images' (height, width) are cropped and mirrored alike."""
+        return _apply(self, images, targets, key)
+
+    def for_testing(self) -> "Transform":
+        """Drop the random choices: crop at the centre, and mirror only if it is always."""
+        if self.crop == "random":
+            self = dataclasses.replace(self, crop="center")
+        return dataclasses.replace(self, mirror="never") if self.mirror == "random" else self
+
+    def offsets(self, size: Pair) -> tuple[Pair, Pair]:
+        """Give the fixed crop's (top, left) on an image of `size`, and the room that a random one has."""
+        out = _checks.pair("crop_size", self.crop_size or size)
+        room = size[0] + 2 * self.padding - out[0], size[1] + 2 * self.padding - out[1]
+        start = (room[0] // 2, room[1] // 2) if isinstance(self.crop, str) else self.crop
+        if min(room) < 0 or start[0] > room[0] or start[1] > room[1] or self.padding >= min(size):
+            raise ArgumentError(f"a {out} crop at {self.crop} does not fit {size} images padded by {self.padding}")
+        return (start[0] - self.padding, start[1] - self.padding), room
+
+    def check_pixels(self, images: np.ndarray) -> None:
+        """Refuse raw images that are plainly in the other range than `pixel_max`."""
+        found = pixel_max(images) if self.pixel_max == 1 or _checks.is_float(images) else None
+        if self.pixel_max == 255 and found == 1:
+            raise ArgumentError("the model takes pixels in 0..255, but these are all in 0..1; multiply them by 255")
+        if self.pixel_max == 1 and found == 255:
+            raise ArgumentError("the model takes pixels in 0..1, but these are in 0..255; divide them by 255")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Give the fields as JSON values, which `Transform(**fields)` takes back."""
+        return {field.name: freeze(getattr(self, field.name)) for field in dataclasses.fields(self)}
+
+    @functools.cached_property
+    def _key(self) -> tuple[Any, ...]:
+        values = (getattr(self, field.name) for field in dataclasses.fields(self))
+        return tuple((v.shape, v.tobytes()) if isinstance(v, np.ndarray) else v for v in values)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Transform) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        def show(value: Any) -> str:
+            if not isinstance(value, np.ndarray):
+                return repr(value)
+            return "<image>" if value.ndim == 3 else np.array2string(value, precision=4, separator=", ")
+
+        shown = {field.name: show(getattr(self, field.name)) for field in dataclasses.fields(self)}
+        changed = [field.name for field in dataclasses.fields(self) if shown[field.name] != repr(field.default)]
+        return f"Transform({', '.join(f'{name}={shown[name]}' for name in changed)})"
+
+
+def pixel_max(images: np.ndarray) -> int | None:
+    """Tell whether pixels are in 0..1 or in 0..255. None if they are in neither, or all black."""
+    if not images.size or not images.min() >= 0:
+        return None
+    brightest = float(images.max())
+    return 1 if 0 < brightest <= 1 else 255 if 16 <= brightest <= 255 else None
+
+
+def _constant(name: str, value: Any, ranks: tuple[int, ...]) -> np.ndarray | None:
+    if value is None:
+        return None
+    array = np.array(value, np.float32)
+    array = array.ravel() if array.shape[1:] == (1, 1) else array
+    if array.ndim not in ranks or not np.isfinite(array).all():
+        image = ", or a (channels, height, width) image" if 3 in ranks else ""
+        raise ArgumentError(f"{name} must be a finite number or one a channel{image}; got shape {array.shape}")
+    array.flags.writeable = False
+    return array
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(transform: Transform, images: Any, targets: Any, key: Any) -> tuple[jax.Array, Any]:
+    x = _checks.widened(images)
+    if x.ndim == 3 and targets is None:
+        return _apply(transform, x[None], None, key)[0][0], None
+    if x.ndim != 4:
+        raise ArgumentError(f"images must be NCHW, or one CHW image; got shape {x.shape}")
+    per_pixel = targets is not None and targets.ndim >= 3 and targets.shape[-2:] == x.shape[-2:]
+    if transform.size not in (None, x.shape[2:]):
+        if not transform.resize:
+            raise ArgumentError(f"the transform takes {transform.size} images, got {x.shape}; resize=True scales them")
+        x = _cover(x, transform.size, "linear")
+        targets = _cover(targets, transform.size, "nearest") if per_pixel else targets
+    x = x[:, ::-1] if transform.bgr else x
+    x = (x - _fitted("mean", transform.mean, 0, x)) * _fitted("scale", transform.scale, 1, x)
+    cut = _cutter(transform, x.shape, key)
+    return cut(x), cut(targets) if per_pixel else targets
+
+
+def _fitted(name: str, value: np.ndarray | None, default: int, x: jax.Array) -> Any:
+    if value is None or value.ndim == 0:
+        return default if value is None else value
+    if value.shape != x.shape[1 : 1 + value.ndim]:
+        raise ArgumentError(f"{name} has shape {value.shape}, which does not fit NCHW images {x.shape}")
+    return value[None, :, None, None] if value.ndim == 1 else value[None]
+
+
+def _cover(x: jax.Array, size: Any, method: str) -> jax.Array:
+    """Scale to cover `size`, and cut out the centre."""
+    zoom = max(size[0] / x.shape[-2], size[1] / x.shape[-1])
+    height, width = round(x.shape[-2] * zoom), round(x.shape[-1] * zoom)
+    top, left = (height - size[0]) // 2, (width - size[1]) // 2
+    return jax.image.resize(x, (*x.shape[:-2], height, width), method)[..., top : top + size[0], left : left + size[1]]
+
+
+def source_pixels(start: Any, count: int, size: int) -> Any:
+    """Give the pixels that a crop from `start` reads along an axis, reflected at the edges."""
+    return size - 1 - abs(size - 1 - abs(start + np.arange(count)))
+
+
+def _cutter(transform: Transform, shape: _checks.Shape, key: Any) -> Any:
+    """Make the choices for a batch, and return the function that crops and mirrors by them."""
+    size = shape[2], shape[3]
+    start, room = transform.offsets(size)
+    out = _checks.pair("crop_size", transform.crop_size or size)
+
+    def cut(x: jax.Array, top: Any, left: Any, mirror: Any) -> jax.Array:
+        rows, cols = source_pixels(top, out[0], size[0]), source_pixels(left, out[1], size[1])
+        return x.take(rows, -2, mode="clip").take(jnp.where(mirror, cols[::-1], cols), -1, mode="clip")
+
+    if "random" not in (transform.crop, transform.mirror):
+        unchanged = start == (0, 0) and out == size and transform.mirror == "never"
+        return lambda x: x if unchanged else cut(x, *start, transform.mirror == "always")
+    if key is None:
+        raise ArgumentError("a random crop or mirror needs key=; for_testing() gives the transform without them")
+    one_key = key.ndim == (0 if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else 1)
+    keys = jax.random.split(key, shape[0]) if one_key else key
+
+    def cut_at_random(key: jax.Array, x: jax.Array) -> jax.Array:
+        top, left, coin = jax.random.randint(key, (3,), 0, np.array([room[0] + 1, room[1] + 1, 2]))
+        corner = (top - transform.padding, left - transform.padding) if transform.crop == "random" else start
+        return cut(x, *corner, coin == 1 if transform.mirror == "random" else transform.mirror == "always")
+
+    return functools.partial(jax.vmap(cut_at_random), keys)
