@@ -1,0 +1,1 @@
+"""A net with its weights: prediction, evaluation and the model file."""

@@ -1,0 +1,1 @@
+"""Training: the step, the batches, the devices, checkpoints, and `fit`, which joins them."""

@@ -1,0 +1,143 @@
+"""An epoch's batches, in blocks of many steps."""
+
+import functools
+import itertools
+import math
+from collections.abc import Generator, Iterable, Iterator, Sized
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from timl_jax import _checks
+from timl_jax._errors import ArgumentError, DTypeError
+from timl_jax.data import Dataset, Splits
+from timl_jax.data._dataset import on_disk
+from timl_jax.model.model import Model, padded
+from timl_jax.model.objective import Objective
+from timl_jax.train.sharding import Placement
+
+_RESIDENT_BYTES, _BLOCK_BYTES, _BLOCK_STEPS = 2**31, 2**23, 128
+
+
+class Block(NamedTuple):
+    """The steps in `todo` of some (steps, batch) `rows`, in which -1 marks padding.
+
+    `images` and `labels` are the whole data set, which `rows` indexes, or are themselves (steps, batch, ...).
+    """
+
+    images: jax.Array
+    labels: jax.Array
+    rows: jax.Array
+    todo: range
+
+
+class Source:
+    """Training data, before it is matched to a model: a `Dataset`, or any re-iterable of (images, labels).
+
+    Attributes:
+        sample: the whole `Dataset`, or the iterable's first batches.
+        steps: the number of batches in an epoch.
+    """
+
+    def __init__(self, data: Dataset | Iterable[Any], batch_size: int | None) -> None:
+        self.data = data
+        if isinstance(data, Dataset):
+            # A small set gets small batches, so that a few epochs are enough steps.
+            self.batch_size = min(max(len(data) // 16, 8), 64) if batch_size is None else batch_size
+            self.batch_size = min(_checks.integer("batch_size", self.batch_size), max(len(data), 1))
+            self.sample, self.steps = data, math.ceil(len(data) / self.batch_size)
+            return
+        if isinstance(data, Splits | str | np.ndarray | jax.Array | Iterator) or not isinstance(data, Iterable):
+            raise DTypeError(
+                "train must be a Dataset, such as data.train or Dataset(images, labels), or something that gives "
+                f"(images, labels) batches afresh each time it is iterated; got {type(data).__name__}"
+            )
+        first, batches = [], map(_as_dataset, data)
+        for batch in batches:
+            first.append(batch)
+            if len(first) == 16 or len(first) * batch.images.size > 2**22:
+                break
+        if not first or len({(each.image_shape, each.labels.shape[1:]) for each in first}) > 1:
+            raise ArgumentError("train must give at least one batch, and images of one shape throughout")
+        self.sample = Dataset(
+            *(np.concatenate([getattr(each, name) for each in first]) for name in ("images", "labels"))
+        )
+        self.batch_size = max(map(len, first))
+        if batch_size not in (None, self.batch_size):
+            raise ArgumentError(f"batch_size is {batch_size}, but train gives its own batches of {self.batch_size}")
+        try:
+            self.steps = len(data) if isinstance(data, Sized) else None
+        except TypeError:  # a DataLoader over a stream has the method but no length
+            self.steps = None
+        self.steps = self.steps or len(first) + sum(1 for _ in batches)
+
+
+def _as_dataset(batch: Any) -> Dataset:
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        raise DTypeError(f"each batch must be a pair (images, labels), got {type(batch).__name__}")
+    return Dataset(*batch)
+
+
+class Feed:
+    """Puts a source's batches on the devices: once if they fit on one, and otherwise a block ahead."""
+
+    def __init__(self, source: Source, model: Model, objective: Objective, placement: Placement, seed: int) -> None:
+        self.source, self.placement, self.seed = source, placement, seed
+        self.check = functools.partial(model.checked_data, objective=objective)
+        self.data = self.check(source.sample)
+        self.width, self.own = placement.own_examples(source.batch_size)
+        self.example_bytes = self.data.images[:1].nbytes + self.data.labels[:1].nbytes
+        self.resident = None
+        if isinstance(source.data, Dataset) and placement.axis_name is None:
+            arrays = self.data.images, self.data.labels
+            if not any(map(on_disk, arrays)) and len(self.data) * self.example_bytes <= _RESIDENT_BYTES:
+                self.resident = placement.split(arrays)
+
+    def blocks(self, epoch: int, start: int) -> Generator[Block, None, None]:
+        """Give an epoch's steps from `start` on."""
+        if self.resident is not None:
+            yield Block(*self.resident, self.placement.split(self._rows(epoch)), range(start, self.source.steps))
+            return
+        batches = self._drawn(epoch, start) if isinstance(self.source.data, Dataset) else self._given(start)
+        steps = min(max(_BLOCK_BYTES // (self.width * self.example_bytes), 1), _BLOCK_STEPS, self.source.steps)
+        with ThreadPoolExecutor(1) as pool:
+            ahead = pool.submit(self._stack, batches, steps)
+            while stacked := ahead.result():
+                ahead = pool.submit(self._stack, batches, steps)
+                yield Block(*self.placement.split(stacked[0]), range(stacked[1]))
+
+    def _rows(self, epoch: int) -> np.ndarray:
+        """Shuffle the examples into (steps, width), the same in every process."""
+        steps, batch_size = self.source.steps, self.source.batch_size
+        order = np.random.default_rng([self.seed, epoch]).permutation(len(self.data)).astype(np.int32)
+        rows = np.pad(order, (0, steps * batch_size - len(order)), constant_values=-1).reshape(steps, batch_size)
+        return np.pad(rows, ((0, 0), (0, self.width - batch_size)), constant_values=-1)
+
+    def _drawn(self, epoch: int, start: int) -> Iterator[tuple[Any, ...]]:
+        for rows in self._rows(epoch)[start:]:
+            real = np.where(rows < 0, rows[0], rows)[self.own]
+            yield self.data.images[real], self.data.labels[real], rows[self.own]
+
+    def _given(self, start: int) -> Iterator[tuple[Any, ...]]:
+        count, batches = start, map(_as_dataset, itertools.islice(self.source.data, start, None))  # type: ignore[arg-type]
+        for batch in map(self.check, itertools.islice(batches, self.source.steps - start)):
+            if len(batch) > self.source.batch_size or batch.images.dtype != self.data.images.dtype:
+                raise ArgumentError(
+                    f"the first batches had up to {self.source.batch_size} {self.data.images.dtype} images, but a later one is {batch!r}"
+                )
+            rows = np.where(np.arange(self.width) < len(batch), 0, -1).astype(np.int32)
+            count += 1
+            yield tuple(padded(each, self.width)[self.own] for each in (batch.images, batch.labels, rows))
+        if count != self.source.steps or next(batches, None) is not None:
+            raise ArgumentError(f"train must give {self.source.steps} batches in every epoch, as it did at first")
+
+    def _stack(self, batches: Iterator[tuple[Any, ...]], steps: int) -> tuple[list[np.ndarray], int] | None:
+        """Gather up to `steps` batches into arrays of exactly that length, so that nothing compiles again."""
+        block, count = [], 0
+        for count, batch in enumerate(itertools.islice(batches, steps), 1):
+            block = block or [np.zeros((steps, *each.shape), each.dtype) for each in batch]
+            for stack, each in zip(block, batch, strict=True):
+                stack[count - 1] = each
+        return (block, count) if count else None

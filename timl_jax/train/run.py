@@ -1,0 +1,160 @@
+"""The epochs of a training run: calls to the compiled loop, validation, checkpoints and interrupts."""
+
+import contextlib
+import copy
+import dataclasses
+import math
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from timl_jax._display import progress_bar
+from timl_jax._errors import DivergenceError
+from timl_jax.data import Dataset
+from timl_jax.model.model import Model
+from timl_jax.model.objective import Totals
+from timl_jax.train.batches import Block, Feed
+from timl_jax.train.checkpoint import Checkpoint, Progress
+from timl_jax.train.history import History
+from timl_jax.train.loop import all_finite, run_steps
+from timl_jax.train.step import TrainStep
+
+Callback = Callable[[Model, History], bool | None]
+
+# A call pays for its scratch memory afresh, so it should be long; Ctrl-C waits for it, so not too long.
+_CALL_SECONDS = 1.5
+
+
+@dataclasses.dataclass
+class Run:
+    """A training run, which takes `progress` forward."""
+
+    model: Model
+    step: TrainStep
+    feed: Feed
+    progress: Progress
+    epochs: int
+    validation: Dataset | None
+    keep_best: bool
+    callback: Callback | None
+    checkpoint: Checkpoint | None
+    checkpoint_seconds: float
+    steps_a_call: int = 1
+    saved_at: float = dataclasses.field(default_factory=time.monotonic)
+
+    def finish(self, show: bool) -> tuple[Model, History]:
+        """Train until the last epoch, the callback or an interrupt ends it."""
+        history = self.progress.history
+        total = self.epochs * self.feed.source.steps
+        try:
+            with progress_bar(show, total=total, initial=len(history.step_loss), unit="step", desc="compiling") as bar:
+                while len(history) < self.epochs:
+                    self._train_epoch(bar)
+                    self._end_epoch(bar)
+                    if self.callback is not None and self.callback(self._current(), copy.deepcopy(history)):
+                        break
+        except KeyboardInterrupt:
+            if self.progress.state.step.is_deleted():  # a second Ctrl-C cut into a call
+                raise
+            history.interrupted = True
+            self._save()
+            print(f"interrupted after step {len(history.step_loss)} of {total}", file=sys.stderr)
+        return self._current(self.progress.best), history
+
+    def _train_epoch(self, bar: Any) -> None:
+        progress, epoch = self.progress, len(self.progress.history)
+        started = time.perf_counter() - progress.seconds
+        with contextlib.closing(self.feed.blocks(epoch, len(progress.totals))) as blocks:
+            for block in blocks:
+                todo = block.todo
+                while todo:
+                    todo = todo[self._call(block, todo[: self.steps_a_call]) :]
+                    progress.seconds = time.perf_counter() - started
+                    bar.set_description(f"epoch {epoch + 1}/{self.epochs}", refresh=False)
+                    bar.set_postfix(loss=f"{Totals(*progress.totals.T).means()[0]:.4f}", refresh=False)
+                    bar.update(len(progress.history.step_loss) - bar.n)
+                    if time.monotonic() - self.saved_at >= self.checkpoint_seconds:
+                        self._save()
+
+    def _call(self, block: Block, steps: range) -> int:
+        """Run some steps of a block, and return how many."""
+        progress, started = self.progress, time.perf_counter()
+        bounds = np.int32(steps.start), np.int32(steps.stop)
+        with _deferred_interrupt():  # the old state is donated, so the new one must be stored
+            progress.state, reached, log = run_steps(
+                self.step, self.feed.placement, progress.state, *block[:3], *bounds
+            )
+            totals = np.asarray(log)[steps.start : int(reached)]
+            progress.totals = np.concatenate([progress.totals, totals])
+            progress.history.step_loss += (totals[:, 0] / np.where(totals[:, 1] > 0, totals[:, 1], 1)).tolist()
+        if not math.isfinite(loss := progress.history.step_loss[-1]):
+            raise self._diverged(f"the loss is {loss}")
+        self.steps_a_call = max(int(len(steps) * _CALL_SECONDS / (time.perf_counter() - started)), 1)
+        return len(steps)
+
+    def _end_epoch(self, bar: Any) -> None:
+        progress, history = self.progress, self.progress.history
+        self._check_weights()
+        names = ("loss", "accuracy", "top_n_accuracy")
+        figures = dict(zip(names, Totals(*progress.totals.T).means(), strict=True), seconds=progress.seconds)
+        if self.validation is not None:
+            objective = self.step.objective
+            result = self._current().evaluate(self.validation, cost=objective.cost, top_n=objective.top_n)
+            figures |= {f"validation_{name}": getattr(result, name) for name in names}
+        with _deferred_interrupt():
+            history.record(**figures)
+            progress.totals, progress.seconds = progress.totals[:0], 0.0
+            if self.keep_best:
+                scores = history.validation_accuracy or [-loss for loss in history.validation_loss]
+                if history.best_epoch is None or scores[-1] >= scores[history.best_epoch - 1]:
+                    history.best_epoch, progress.best = len(history), self._current().weights
+        shown = ("loss", "accuracy", "validation_loss", "validation_accuracy")
+        bar.set_postfix({name: f"{history[name][-1]:.4f}" for name in shown if history[name]})
+        self._save()
+
+    def _current(self, weights: Any = None) -> Model:
+        state = self.progress.state
+        params, running = weights or self.feed.placement.own_copy((state.params, state.state))
+        return dataclasses.replace(self.model, params=params, state=running)
+
+    def _save(self) -> None:
+        if self.checkpoint is not None:
+            self._check_weights()
+            self.checkpoint.write(self.progress)
+        self.saved_at = time.monotonic()
+
+    def _check_weights(self) -> None:
+        if not all_finite(self.feed.placement.own(self.progress.state[:2])):
+            raise self._diverged("a weight is not finite")
+
+    def _diverged(self, what: str) -> DivergenceError:
+        step = len(self.progress.history.step_loss)
+        return DivergenceError(f"training diverged at step {step}: {what}; lower the learning rate, or check the data")
+
+
+@contextlib.contextmanager
+def _deferred_interrupt() -> Iterator[None]:
+    """Hold one Ctrl-C back until the block ends. A second goes through at once."""
+    main = threading.current_thread() is threading.main_thread()
+    previous = signal.getsignal(signal.SIGINT)
+    if not main or not callable(previous):
+        yield
+        return
+    held = []
+
+    def hold(*arguments: Any) -> None:
+        held.append(arguments)
+        signal.signal(signal.SIGINT, previous)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if held:
+        previous(*held[0])

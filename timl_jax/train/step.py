@@ -1,0 +1,114 @@
+"""One pure training step."""
+
+import dataclasses
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from timl_jax._errors import ArgumentError, DTypeError
+from timl_jax.data import Transform
+from timl_jax.layers import Context
+from timl_jax.model.objective import Cost, Objective, Totals
+from timl_jax.model.state import TrainState
+from timl_jax.net.net import Net
+
+
+class Metrics(NamedTuple):
+    """A batch's mean cost before the update, and its accuracy, which is NaN without labels."""
+
+    loss: Float[Array, ""]
+    accuracy: Float[Array, ""]
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainStep:
+    """The function that `make_train_step` returns. It is hashable, so equal steps share one compilation."""
+
+    net: Net
+    optimizer: Any
+    objective: Objective
+    transform: Transform | None
+    frozen: frozenset[str]
+    compute_dtype: DTypeLike | None
+    axis_name: Hashable | None
+
+    def __call__(
+        self, state: TrainState, images: ArrayLike, targets: ArrayLike, mask: Bool[ArrayLike, "batch"] | None = None
+    ) -> tuple[TrainState, Metrics]:
+        """Take one step on a batch, of which `mask` may mark the real examples."""
+        state, totals = self.advance(state, images, targets, mask)
+        return state, Metrics(totals.cost / totals.weight, totals.correct / totals.labelled)
+
+    def advance(self, state: TrainState, images: Any, targets: Any, mask: Any) -> tuple[TrainState, Totals]:
+        """Take one step, and give the batch's totals over all devices."""
+        images, targets = jnp.asarray(images), jnp.asarray(targets)
+        if images.shape[:1] != targets.shape[:1]:
+            raise ArgumentError(f"images {images.shape} and targets {targets.shape} differ in their batch")
+        transform_key, net_key = jax.random.split(jax.random.fold_in(state.key, state.step))
+        if self.transform is not None:
+            keys = Context(seed=transform_key, axis_name=self.axis_name).keys(len(images))
+            images, targets = self.transform.with_targets(images, targets, key=keys)
+
+        def loss(params: Any) -> tuple[jax.Array, tuple[Any, Totals]]:
+            logits, running = self.net.logits.apply(
+                params,
+                state.state,
+                images,
+                train=True,
+                key=net_key,
+                mask=mask,
+                axis_name=self.axis_name,
+                compute_dtype=self.compute_dtype,
+                freeze=self.frozen,
+            )
+            real = jnp.ones(len(images), bool) if mask is None else mask
+            totals = self.objective.totals(self.net, logits, targets, real)
+            totals = totals if self.axis_name is None else lax.psum(totals, self.axis_name)
+            return totals.cost / jnp.where(totals.weight > 0, totals.weight, 1), (running, totals)
+
+        (value, (running, totals)), grads = jax.value_and_grad(loss, has_aux=True)(state.params)
+        # Line searches and plateau schedules want the loss too.
+        updates, opt_state = optax.with_extra_args_support(self.optimizer).update(
+            grads, state.opt_state, state.params, value=value, grad=grads, value_fn=lambda params: loss(params)[0]
+        )
+        params: Any = optax.apply_updates(state.params, updates)
+        params |= {name: state.params[name] for name in self.frozen if name in params}  # not even weight decay
+        return TrainState(params, running, opt_state, state.step + 1, state.key), totals
+
+
+def make_train_step(
+    net: Net,
+    optimizer: optax.GradientTransformation,
+    *,
+    cost: Cost = None,
+    class_weight: Sequence[float] | None = None,
+    ignore_label: int | None = None,
+    transform: Transform | None = None,
+    freeze: str | Collection[str] = (),
+    compute_dtype: DTypeLike | None = None,
+    axis_name: Hashable | None = None,
+) -> TrainStep:
+    """Make the pure step that `fit` runs: `(state, images, targets, mask=None) -> (state, metrics)`.
+
+    Put it under your own `jit`, `scan`, `vmap` or `shard_map`, naming the device axis in `axis_name`.
+    The options are those of `fit`, but with no `transform` the images go to the net as they are.
+    """
+    if not isinstance(net, Net):
+        raise DTypeError(f"make_train_step takes a Net, such as model.net; got {type(net).__name__}")
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise DTypeError(f"optimizer must be an optax optimiser, such as optax.adam(1e-3); got {optimizer!r}")
+    weights = None if class_weight is None else tuple(map(float, class_weight))
+    if weights is not None and not (
+        len(weights) == net.output_shape[0] and all(0 <= w < jnp.inf for w in weights) and any(weights)
+    ):
+        raise ArgumentError(
+            f"class_weight must be {net.output_shape[0]} numbers of at least 0, not all 0; got {weights}"
+        )
+    objective = Objective(cost, weights, ignore_label)
+    return TrainStep(net, optimizer, objective, transform, net.matching(freeze), compute_dtype, axis_name)
