@@ -1,0 +1,77 @@
+"""The commands' arguments."""
+
+import argparse
+from typing import Any, NoReturn
+
+from timl_jax import models
+from timl_jax.cli import _commands, _train
+from timl_jax.data._named import NAMES
+
+_DATA = f"a folder of classes, of IDX or of CIFAR files, a CIFAR archive, or a name: {', '.join(NAMES)}"
+_NET = f"a saved model, a net's JSON, a prototxt, ResNet weights (.safetensors), or a name: {', '.join(models.BY_NAME)}"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def parser() -> argparse.ArgumentParser:
+    """Build the parser. Each command's `run` gives its JSON fields and its text."""
+    top = _Parser(prog="timl", description="Train, evaluate and export convolutional networks.")
+    commands = top.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, summary: str) -> Any:
+        added = commands.add_parser(name, help=summary, description=summary)
+        added.set_defaults(run=run)
+        added.add_argument("--json", action="store_true", help="print one JSON object")
+        return added.add_argument
+
+    add = train = command("train", _train.train, "train a net, and score it on held-out data")
+    add("data", help=_DATA)
+    add("--net", default="small", help=f"{_NET} (default: small)")
+    add("--weights", metavar="FILE", help="a caffemodel or a safetensors file for --net, to fine-tune")
+    add("--epochs", type=int, default=10, metavar="N", help="default: 10")
+    add("--batch-size", type=int, metavar="N", help="default: 64, or less for a small set")
+    add("--learning-rate", type=float, metavar="RATE", help="the peak of the schedule")
+    add("--size", type=int, nargs="+", metavar="N", help="read a folder's images at N x N, or at HEIGHT WIDTH")
+    add("--mirror", action="store_true", help="mirror training images at random")
+    add("--shift", type=int, default=0, metavar="N", help="shift training images at random by up to N pixels")
+    add("--freeze", nargs="+", default=(), metavar="LAYER", help="names or patterns of layers to leave as they are")
+    add("--bfloat16", action="store_true", help="compute in bfloat16, with float32 weights")
+    add("--seed", type=int, default=0, metavar="N", help="default: 0")
+    add("--out", metavar="FILE", help="save the model here; FILE.checkpoint holds the run until it ends")
+    add("--resume", action="store_true", help="continue from the checkpoint, if there is one")
+    add("--overwrite", action="store_true", help="discard an unfinished run's checkpoint")
+    add("--plot", metavar="FILE", help="write the learning curves as a picture")
+    add("--device", default="0", metavar="ID", help="an id from `timl devices`, several with commas, or all")
+    add("--cluster", nargs=3, metavar=("HOST:PORT", "COUNT", "INDEX"), help="train as one of COUNT processes")
+
+    add = evaluate = command("eval", _commands.evaluate, "score a model on data that it was not trained on")
+    add("model", help="a saved model")
+    add("data", help=_DATA)
+    add("--all", action="store_true", help="score all of a folder, even the part that was trained on")
+
+    add = predict = command("predict", _commands.predict, "name the class of each image")
+    add("model", help="a saved model")
+    add("images", nargs="+", help="image files, or folders of them")
+    add("--top", type=int, default=1, metavar="N", help="how many classes to show (default: 1)")
+
+    command("summary", _commands.summary, "list a net's layers")("model", help=_NET)
+
+    add = convert = command("convert", _commands.convert, "turn a model into a model file or an ONNX file")
+    add("input", help=_NET)
+    add("output", help="an .onnx file, a net's .json, or otherwise a model file")
+    add("--weights", metavar="FILE", help="a caffemodel, or a safetensors file")
+
+    command("devices", _commands.devices, "list the devices")
+
+    for add in (evaluate, predict):
+        add("--device", default="0", metavar="ID", help="an id from `timl devices`")
+    for add in (train, evaluate):
+        add("--cache", metavar="FOLDER", help="keep decoded images here, memory-mapped")
+    for add in (train, convert):
+        add("--mean", nargs="+", metavar="M", help="for Caffe weights: mean.binaryproto, or one number a channel")
+        add("--scale", type=float, default=1.0, help="for Caffe weights: the factor after the mean")
+        add("--bgr", action="store_true", help="for Caffe weights: the net was trained on BGR")
+    return top

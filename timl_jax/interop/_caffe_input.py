@@ -1,0 +1,74 @@
+"""The shape and the preprocessing of a Caffe net's input."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from timl_jax._checks import Shape
+from timl_jax._errors import ArgumentError, MissingFileError
+from timl_jax.data import Transform
+from timl_jax.interop._caffe_schema import read_blob
+
+# A training prototxt leaves the shape to its database. Those of Caffe's own examples are known by name.
+_DATABASES = {"mnist": (1, 28, 28), "cifar": (3, 32, 32)}
+
+
+def _option(layer: Any, name: str) -> Any:
+    """Read an option of a data layer from whichever of its blocks sets it."""
+    blocks = [] if layer is None else [block for field, block in layer.ListFields() if field.name.endswith("_param")]
+    return next((value for block in blocks for field, value in block.ListFields() if field.name == name), None)
+
+
+def read_mean(mean: Any, layer: Any, prototxt: Path, required: bool) -> np.ndarray | None:
+    """Give the caller's mean, or else the one that the data layer names."""
+    if mean is None and (name := _option(layer, "mean_file")):
+        places = [Path(name), prototxt.parent / name, prototxt.parent / Path(name).name]
+        mean = next((place for place in places if place.is_file()), None)
+        if mean is None and required:
+            raise MissingFileError(f"{prototxt} subtracts the mean file {name}, which was not found; pass it as mean=")
+    if isinstance(mean, str | os.PathLike):
+        mean = read_blob(mean)
+    mean = _option(layer, "mean_value") if mean is None else mean
+    if mean is None:
+        return None
+    mean = np.asarray(mean, np.float32)
+    return mean.reshape(()) if mean.size == 1 else mean[0] if mean.ndim == 4 and len(mean) == 1 else mean
+
+
+def input_shape(net: Any, layer: Any, mean: np.ndarray | None) -> Shape:
+    """Find one example's shape, after any crop."""
+    declared = _option(layer, "shape") or net.input_shape
+    if dims := (declared[0].dim if declared else net.input_dim):
+        return tuple(dims[1:])
+    source = (_option(layer, "source") or "").lower()
+    shape: Sequence[Any] = next((shape for name, shape in _DATABASES.items() if name in source), (None,) * 3)
+    if mean is not None and mean.ndim:
+        shape = mean.shape if mean.ndim == 3 else (len(mean), *shape[1:])
+    grey = _option(layer, "force_gray") or _option(layer, "is_color") is False
+    channels = _option(layer, "channels") or (1 if grey else shape[0] or 3)
+    sides = [
+        _option(layer, "crop_size") or _option(layer, f"new_{side}") or _option(layer, side) or known
+        for side, known in zip(("height", "width"), shape[1:], strict=True)
+    ]
+    if None in sides:
+        raise ArgumentError("it does not state its input's size; pass input_shape=(channels, height, width)")
+    return (channels, *sides)
+
+
+def transform(layer: Any, shape: Shape, mean: np.ndarray | None, scale: Any, bgr: bool) -> Transform:
+    """Combine the caller's options with the data layer's."""
+    if np.ndim(scale) == 0 and scale == 1:
+        scale = _option(layer, "scale")
+    size = (_option(layer, "new_height") or shape[1], _option(layer, "new_width") or shape[2])
+    size = mean.shape[1:] if mean is not None and mean.ndim == 3 and mean.shape[1:] != (1, 1) else size
+    return Transform(
+        mean=mean,
+        scale=scale,
+        size=size,
+        crop_size=None if size == shape[1:] else shape[1:],
+        bgr=bgr,
+        pixel_max=None if mean is None and scale is None else 255,
+    )

@@ -1,0 +1,209 @@
+"""Ready-made nets. Each function takes `input_shape` and `num_classes`, and returns a `Net` that gives logits."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+from timl_jax import init
+from timl_jax import layers as L
+from timl_jax._files import PathLike
+from timl_jax.interop._torch import load_imagenet_weights
+from timl_jax.model.model import Model
+from timl_jax.net.net import Net
+
+__all__ = [
+    "alexnet",
+    "cifar10_full",
+    "cifar10_quick",
+    "lenet",
+    "resnet9",
+    "resnet18",
+    "resnet50",
+    "separable",
+    "small",
+    "vgg",
+]
+
+_MNIST, _CIFAR, _IMAGENET = (1, 28, 28), (3, 32, 32), (3, 224, 224)
+
+
+def small(input_shape: Sequence[int] = _MNIST, num_classes: int = 10) -> Net:
+    """Build a compact 3x3 net for images of any size: it pools until they are at most 4 pixels a side."""
+    layers: list[L.Layer] = []
+    side, stage = max(input_shape[1:]), 0
+    while side > 4 or stage < 2:
+        stride = 2 if stage == 0 and side > 64 else 1
+        layers += _conv_norm_relu(min(32 << stage, 128), stride=stride)
+        if side > 4:
+            layers.append(L.MaxPool(2))
+        side, stage = -(-side // (2 * stride)), stage + 1
+    return Net(input_shape, [*layers, L.Dropout(0.2), L.Dense(num_classes)])
+
+
+def lenet(input_shape: Sequence[int] = _MNIST, num_classes: int = 10) -> Net:
+    """Build Caffe's LeNet."""
+    layers = [
+        L.Conv(20, 5, weight_init=init.xavier(), name="conv1"),
+        L.MaxPool(2, name="pool1"),
+        L.Conv(50, 5, weight_init=init.xavier(), name="conv2"),
+        L.MaxPool(2, name="pool2"),
+        L.Dense(500, name="ip1"),
+        L.Relu(name="relu1"),
+        L.Dense(num_classes, name="ip2"),
+    ]
+    return Net(input_shape, layers)
+
+
+def cifar10_quick(input_shape: Sequence[int] = _CIFAR, num_classes: int = 10) -> Net:
+    """Build Caffe's cifar10_quick, initialised for normalised input."""
+    return Net(input_shape, [*_cifar10_stages([], []), L.Dense(64, name="ip1"), L.Dense(num_classes, name="ip2")])
+
+
+def cifar10_full(input_shape: Sequence[int] = _CIFAR, num_classes: int = 10) -> Net:
+    """Build Caffe's cifar10_full, initialised for normalised input."""
+    norms = [[L.LRN(3, alpha=5e-5, within_channel=True, name=name)] for name in ("norm1", "norm2")]
+    return Net(input_shape, [*_cifar10_stages(*norms), L.Dense(num_classes, name="ip1")])
+
+
+def _cifar10_stages(after_first: Sequence[L.Layer], after_second: Sequence[L.Layer]) -> list[L.Layer]:
+    return [
+        L.Conv(32, 5, padding=2, name="conv1"),
+        L.MaxPool(3, stride=2, name="pool1"),
+        L.Relu(name="relu1"),
+        *after_first,
+        L.Conv(32, 5, padding=2, name="conv2"),
+        L.Relu(name="relu2"),
+        L.MeanPool(3, stride=2, name="pool2"),
+        *after_second,
+        L.Conv(64, 5, padding=2, name="conv3"),
+        L.Relu(name="relu3"),
+        L.MeanPool(3, stride=2, name="pool3"),
+    ]
+
+
+def alexnet(input_shape: Sequence[int] = (3, 227, 227), num_classes: int = 1000) -> Net:
+    """Build Caffe's AlexNet, with its groups and its LRN, initialised for normalised input."""
+    layers = [
+        *(L.Conv(96, 11, stride=4), L.Relu(), L.LRN(name="norm1"), L.MaxPool(3, stride=2, name="pool1")),
+        *(
+            L.Conv(256, 5, padding=2, groups=2),
+            L.Relu(),
+            L.LRN(name="norm2"),
+            L.MaxPool(3, stride=2, name="pool2"),
+        ),
+        *(L.Conv(384, 3, padding=1), L.Relu()),
+        *(L.Conv(384, 3, padding=1, groups=2), L.Relu()),
+        *(L.Conv(256, 3, padding=1, groups=2), L.Relu(), L.MaxPool(3, stride=2, name="pool5")),
+        *(L.Dense(4096, name="fc6"), L.Relu(), L.Dropout()),
+        *(L.Dense(4096, name="fc7"), L.Relu(), L.Dropout()),
+        L.Dense(num_classes, name="fc8"),
+    ]
+    return Net(input_shape, layers)
+
+
+def vgg(input_shape: Sequence[int] = _CIFAR, num_classes: int = 10) -> Net:
+    """Build a small VGG: three stages of two 3x3 convolutions with batch normalisation."""
+    layers: list[L.Layer] = []
+    for filters in (32, 64, 128):
+        layers += [*_conv_norm_relu(filters), *_conv_norm_relu(filters), L.MaxPool(2)]
+    return Net(input_shape, [*layers, L.Dropout(0.3), L.Dense(num_classes)])
+
+
+def separable(input_shape: Sequence[int] = _CIFAR, num_classes: int = 10) -> Net:
+    """Build a small depthwise-separable net, in the manner of MobileNet."""
+    layers, channels = _conv_norm_relu(32), 32
+    for filters, stride in [(64, 2), (64, 1), (128, 2), (128, 1), (256, 2)]:
+        layers += [*_conv_norm_relu(channels, stride=stride, groups=channels), *_conv_norm_relu(filters, 1)]
+        channels = filters
+    return Net(input_shape, [*layers, L.GlobalMeanPool(), L.Dense(num_classes)])
+
+
+def resnet9(input_shape: Sequence[int] = _CIFAR, num_classes: int = 10) -> Net:
+    """Build the nine-layer residual net for small images."""
+
+    def residual(filters: int, name: str) -> list[L.Layer]:
+        branch = [*_conv_norm_relu(filters), *_conv_norm_relu(filters)[:-1], L.Relu(name=f"{name}.branch")]
+        return [
+            L.MaxPool(2, name=f"{name}.pool"),
+            *branch,
+            L.Add(name=name, inputs=[f"{name}.pool", f"{name}.branch"]),
+        ]
+
+    layers = [
+        *_conv_norm_relu(64),
+        *(*_conv_norm_relu(128), *residual(128, "res1")),
+        *(*_conv_norm_relu(256), L.MaxPool(2)),
+        *(*_conv_norm_relu(512), *residual(512, "res2")),
+    ]
+    return Net(input_shape, [*layers, L.GlobalMeanPool(), L.Dense(num_classes)])
+
+
+@overload
+def resnet18(input_shape: Sequence[int] = ..., num_classes: int = ...) -> Net: ...
+@overload
+def resnet18(input_shape: Sequence[int] = ..., num_classes: int = ..., *, weights: PathLike) -> Model: ...
+def resnet18(input_shape: Sequence[int] = _IMAGENET, num_classes: int = 1000, *, weights: Any = None) -> Any:
+    """Build ResNet-18, with torchvision's layer names.
+
+    With `weights`, a safetensors file under torchvision's or timm's names, it returns a `Model` that has the
+    ImageNet transform. If the file has another number of classes, the head is new.
+    """
+    net = _resnet(input_shape, num_classes, (2, 2, 2, 2), bottleneck=False)
+    return net if weights is None else load_imagenet_weights(net, weights)
+
+
+@overload
+def resnet50(input_shape: Sequence[int] = ..., num_classes: int = ...) -> Net: ...
+@overload
+def resnet50(input_shape: Sequence[int] = ..., num_classes: int = ..., *, weights: PathLike) -> Model: ...
+def resnet50(input_shape: Sequence[int] = _IMAGENET, num_classes: int = 1000, *, weights: Any = None) -> Any:
+    """Build ResNet-50, with the stride on the 3x3 convolution. `weights` is as for `resnet18`."""
+    net = _resnet(input_shape, num_classes, (3, 4, 6, 3), bottleneck=True)
+    return net if weights is None else load_imagenet_weights(net, weights)
+
+
+def _resnet(input_shape: Sequence[int], num_classes: int, depths: Sequence[int], bottleneck: bool) -> Net:
+    layers: list[L.Layer] = [
+        L.Conv(64, 7, stride=2, padding=3, bias=False, name="conv1"),
+        L.BatchNorm(name="bn1"),
+        L.Relu(name="relu"),
+        L.MaxPool(3, stride=2, padding=1, ceil_mode=False, name="maxpool"),
+    ]
+    channels = 64
+    for stage, depth in enumerate(depths):
+        for block in range(depth):
+            width, stride = 64 << stage, 2 if stage and not block else 1
+            convs = (
+                [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+                if bottleneck
+                else [(width, 3, stride), (width, 3, 1)]
+            )
+            layers += _residual_block(f"layer{stage + 1}.{block}", layers[-1].name, channels, stride, convs)
+            channels = convs[-1][0]
+    return Net(input_shape, [*layers, L.GlobalMeanPool(name="avgpool"), L.Dense(num_classes, name="fc")])
+
+
+def _residual_block(
+    name: str, source: str, channels: int, stride: int, convs: Sequence[tuple[int, int, int]]
+) -> list[L.Layer]:
+    layers: list[L.Layer] = []
+    for number, (filters, window, step) in enumerate(convs, 1):
+        layers += [
+            L.Conv(filters, window, stride=step, padding=window // 2, bias=False, name=f"{name}.conv{number}"),
+            L.BatchNorm(name=f"{name}.bn{number}"),
+            L.Relu(name=f"{name}.relu{number}"),
+        ]
+    layers.pop()
+    branch = layers[-1].name
+    if stride != 1 or channels != filters:
+        layers.append(L.Conv(filters, 1, stride=stride, bias=False, name=f"{name}.downsample.0", inputs=source))
+        layers.append(L.BatchNorm(name=f"{name}.downsample.1"))
+        source = layers[-1].name
+    return [*layers, L.Add(name=f"{name}.add", inputs=[branch, source]), L.Relu(name=name)]
+
+
+def _conv_norm_relu(filters: int, window: int = 3, *, stride: int = 1, groups: int = 1) -> list[L.Layer]:
+    conv = L.Conv(filters, window, stride=stride, padding=window // 2, groups=groups, bias=False)
+    return [conv, L.BatchNorm(), L.Relu()]
+
+
+BY_NAME: dict[str, Callable[..., Any]] = {name: globals()[name] for name in __all__}

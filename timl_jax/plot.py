@@ -1,0 +1,143 @@
+"""Pictures, on matplotlib. Each function returns its figure, which a notebook shows and `savefig` writes."""
+
+import functools
+import io
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import ArrayLike
+
+from timl_jax import _checks
+from timl_jax._display import listing
+from timl_jax._errors import ArgumentError
+from timl_jax._extras import require
+from timl_jax.data import Dataset
+from timl_jax.model.evaluation import Evaluation
+from timl_jax.model.model import Model
+from timl_jax.train.history import History
+
+__all__ = ["confusion", "curves", "feature_maps", "filters", "images"]
+
+Figure = Any  # matplotlib is optional
+
+
+def curves(history: History) -> Figure:
+    """Plot the loss and, if there is one, the accuracy against the epoch."""
+    figures = [name for name in ("loss", "accuracy") if history[name]]
+    if not figures:
+        raise ArgumentError("the history has no finished epoch to plot")
+    figure = _figure(4.2 * len(figures), 3)
+    for axes, name in zip(figure.subplots(1, len(figures), squeeze=False)[0], figures, strict=True):
+        for label, values in (("training", history[name]), ("validation", history[f"validation_{name}"])):
+            if values:
+                axes.plot(range(1, len(values) + 1), values, marker=".", label=label)
+        axes.set(xlabel="epoch", ylabel=name)
+        axes.locator_params("x", integer=True, min_n_ticks=1)
+        axes.grid(alpha=0.3)
+        axes.legend()
+    return figure
+
+
+def images(data: Dataset | ArrayLike, predictions: ArrayLike | None = None, *, count: int = 24) -> Figure:
+    """Show the first `count` NCHW images, with a `Dataset`'s labels.
+
+    `predictions` are classes, or rows of probabilities. A wrong one is red, with the label below it.
+    """
+    total = len(data) if isinstance(data, Dataset) else np.shape(data)[0]
+    shown = (data if isinstance(data, Dataset) else Dataset(data, np.zeros(total)))[: _checks.integer("count", count)]
+    labelled = shown.has_classes and shown.labels.ndim == 1
+
+    def name(label: int) -> str:
+        return shown.class_names[label] if shown.class_names and 0 <= label < len(shown.class_names) else str(label)
+
+    titles = labels = [name(label) for label in np.asarray(shown.labels)] if labelled else []
+    wrong = []
+    if predictions is not None:
+        guesses = np.asarray(predictions)
+        if len(guesses) != total:
+            raise ArgumentError(f"there are {len(guesses)} predictions for {total} images")
+        guesses = guesses[:count] if guesses.ndim == 1 else guesses[:count].reshape(len(shown), -1).argmax(1)
+        titles = [name(guess) for guess in guesses]
+        wrong = [place for place, label in enumerate(labels) if titles[place] != label]
+        for place in wrong:
+            titles[place] += f"\n(is {labels[place]})"
+    figure = _grid(np.asarray(shown.images), titles, stretch=shown.images.dtype != np.uint8)
+    for place in wrong:
+        figure.axes[place].title.set_color("tab:red")
+    return figure
+
+
+def confusion(evaluation: Evaluation) -> Figure:
+    """Show the confusion matrix, with each row shaded by its own shares."""
+    counts, names = evaluation.confusion, evaluation.class_names
+    side = min(2.2 + 0.32 * len(names), 12)
+    figure, shares = _figure(side, side), counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    axes = figure.subplots()
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.set(xlabel="predicted", ylabel="true", title=f"accuracy {evaluation.accuracy:.2%}")
+    if len(names) <= 30:
+        upright = max(map(len, names)) > 2
+        axes.set_xticks(range(len(names)), names, rotation=90 * upright, parse_math=False)
+        axes.set_yticks(range(len(names)), names, parse_math=False)
+        for row, col in zip(*np.nonzero(counts), strict=True):
+            colour = "white" if shares[row, col] > 0.5 else "black"
+            axes.text(col, row, counts[row, col], ha="center", va="center", fontsize=8, color=colour)
+    return figure
+
+
+def filters(model: Model, layer: str | None = None, *, count: int = 32) -> Figure:
+    """Show a convolution's kernels; by default the first one's. Those not over RGB show their first channel."""
+    params = model.weights[0]
+    names = [each.name for each in model.net.layers if np.ndim(params.get(each.name, {}).get("weight")) == 4]
+    kernels = np.asarray(params[_chosen(layer, names)]["weight"][:count], np.float32)
+    return _grid(kernels[:, ::-1] if model.transform.bgr else kernels, [], stretch=True)
+
+
+def feature_maps(model: Model, image: ArrayLike, layer: str | None = None, *, count: int = 32) -> Figure:
+    """Show a layer's channels for one raw CHW image; by default the first layer's."""
+    layer = _chosen(layer, [each.name for each in model.net.layers if len(model.net.shapes[each.name]) == 3])
+    batch = np.asarray(image)[None]
+    model.check_images(batch)
+    maps = np.asarray(model.net.activations(*model.weights, model.transform(batch))[layer])[0, :count]
+    return _grid(maps[:, None], [str(channel) for channel in range(len(maps))], stretch=True, colours="viridis")
+
+
+def _chosen(layer: str | None, names: Sequence[str]) -> str:
+    if not names or layer not in (None, *names):
+        raise ArgumentError(f"cannot show layer {layer!r}; those that can be shown are {listing(names) or 'none'}")
+    return layer or names[0]
+
+
+def _grid(pictures: np.ndarray, titles: Sequence[str], stretch: bool, colours: str = "gray") -> Figure:
+    if not len(pictures):
+        raise ArgumentError("there are no images to show")
+    cols = min(len(pictures), 8)
+    rows, lines = math.ceil(len(pictures) / cols), max((title.count("\n") + 1 for title in titles), default=0)
+    figure = _figure(1.1 * cols, (1.1 + 0.2 * lines) * rows)
+    for place, picture in enumerate(pictures.astype(np.float32)):
+        picture = picture.transpose(1, 2, 0) if len(picture) == 3 else picture[0]
+        picture = (picture - picture.min()) / (np.ptp(picture) or 1) if stretch else picture / 255
+        axes = figure.add_subplot(rows, cols, place + 1)
+        axes.imshow(picture, cmap=colours, vmin=0, vmax=1)
+        axes.set_axis_off()
+        if titles:
+            axes.set_title(titles[place], fontsize=9, parse_math=False)
+    return figure
+
+
+def _figure(width: float, height: float) -> Figure:
+    return _figure_class()(figsize=(width, height), layout="constrained")
+
+
+@functools.cache
+def _figure_class() -> Any:
+    class Shown(require("matplotlib.figure", "demo").Figure):  # type: ignore[misc]
+        """A figure that a notebook shows once, and that pyplot does not keep alive."""
+
+        def _repr_png_(self) -> bytes:
+            self.savefig(png := io.BytesIO(), format="png", dpi=90)
+            return png.getvalue()
+
+    return Shown
