@@ -57,7 +57,7 @@ def within(name: str, value: Any, low: float, high: float = math.inf) -> Any:
     """Refuse a concrete number outside [low, high]. A traced one becomes NaN there."""
     if is_traced(value):
         return jnp.where((value >= low) & (value <= high), value, jnp.nan)
-    if not isinstance(value, numbers.Real | jax.Array | np.ndarray) or getattr(value, "ndim", 0):
+    if not isinstance(value, numbers.Real | jax.Array | np.ndarray) or (hasattr(value, "shape") and value.shape):
         raise DTypeError(f"{name} must be a number, got {value!r}")
     if not low <= float(value) <= high:
         bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"

@@ -22,13 +22,14 @@ def as_path(path: PathLike) -> Path:
 @contextlib.contextmanager
 def reading(path: PathLike, what: str, *corruption: type[BaseException]) -> Iterator[Path]:
     """Report a failure to read `path` as one line. `corruption` is what its decoder raises on a bad file."""
+    failures: tuple[type[BaseException], ...] = (OSError, *corruption)
     try:
         yield as_path(path)
     except TimlError:
         raise
     except FileNotFoundError:
         raise MissingFileError(f"{path} does not exist") from None
-    except (OSError, *corruption) as error:
+    except failures as error:
         if isinstance(error, OSError) and error.strerror:
             raise FileError(f"cannot read {error.filename or path}: {error.strerror}") from None
         cause = " ".join(str(error).split()) or type(error).__name__

@@ -1,6 +1,7 @@
 """Weight initialisers. Each is a value that can be compared and saved, and is called as `(key, shape)`."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
@@ -29,16 +30,24 @@ class Initializer:
         fan_in = math.prod(shape[1:])
         if self.kind == "constant":
             return jnp.full(shape, self.arguments[0], dtype)
-        # XLA compiles a flat draw several times sooner, and the values are the same.
-        flat = (math.prod(shape),)
+        # A draw takes longer to compile than to run, so small weights share two sizes of draw.
+        count = math.prod(shape)
+        size = (next((size for size in (2**14, 2**19) if count <= size), count),)
         if self.kind in ("gaussian", "he"):
             std, mean = self.arguments or (math.sqrt(2 / fan_in), 0.0)
-            return random.normal(key, flat, mean=mean, std=std, dtype=dtype).reshape(shape)
-        low, high = self.arguments or (-math.sqrt(3 / fan_in), math.sqrt(3 / fan_in))
-        return random.uniform(key, flat, low=low, high=high, dtype=dtype).reshape(shape)
+            draws = random.normal(key, size, mean=mean, std=std, dtype=dtype)
+        else:
+            low, high = self.arguments or (-math.sqrt(3 / fan_in), math.sqrt(3 / fan_in))
+            draws = random.uniform(key, size, low=low, high=high, dtype=dtype)
+        return _first(draws, tuple(shape))
 
     def __repr__(self) -> str:
         return f"{self.kind}({', '.join(map(repr, self.arguments))})"
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _first(draws: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return draws[: math.prod(shape)].reshape(shape)
 
 
 def constant(value: float = 0.0) -> Initializer:

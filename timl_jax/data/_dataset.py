@@ -16,7 +16,8 @@ class Rows:
     """Some rows of a memory-mapped array, which stay on the disk until they are indexed."""
 
     def __init__(self, source: Any, rows: np.ndarray) -> None:
-        self.source, self.rows = (source.source, source.rows[rows]) if isinstance(source, Rows) else (source, rows)
+        self.source: Any = source.source if isinstance(source, Rows) else source
+        self.rows: np.ndarray = source.rows[rows] if isinstance(source, Rows) else rows
         self.shape, self.dtype, self.ndim = (len(rows), *source.shape[1:]), source.dtype, source.ndim
 
     def __len__(self) -> int:

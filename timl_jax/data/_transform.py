@@ -201,6 +201,6 @@ def _cutter(transform: Transform, shape: _checks.Shape, key: Any) -> Any:
     def cut_at_random(key: jax.Array, x: jax.Array) -> jax.Array:
         top, left, coin = jax.random.randint(key, (3,), 0, np.array([room[0] + 1, room[1] + 1, 2]))
         corner = (top - transform.padding, left - transform.padding) if transform.crop == "random" else start
-        return cut(x, *corner, coin == 1 if transform.mirror == "random" else transform.mirror == "always")
+        return cut(x, corner[0], corner[1], coin == 1 if transform.mirror == "random" else transform.mirror == "always")
 
     return functools.partial(jax.vmap(cut_at_random), keys)

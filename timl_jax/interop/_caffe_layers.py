@@ -68,7 +68,7 @@ def _pooling(layer: Any, shape: Shape) -> L.Layer:
     if ceil_mode and not any(padding):  # Caffe then keeps a last window that starts past the image
         kept = tuple(-((slide.window - slide.size) // slide.stride) + 1 for slide in pool.windows(shape))
         _require(
-            kept == pool.windows(shape).count, f"a stride {stride} above the window, which leaves the last one empty,"
+            kept == pool.windows(shape).out, f"a stride {stride} above the window, which leaves the last one empty,"
         )
     return pool
 

@@ -10,6 +10,7 @@ from timl_jax import _checks
 from timl_jax._checks import Shape
 from timl_jax.layers._contract import Arrays, BuiltIn, Context, image_size, per_channel
 from timl_jax.ops.batch_norm import Population, batch_norm, moments
+from timl_jax.ops.fusion import stored
 from timl_jax.ops.layout import BATCH_LAST
 from timl_jax.ops.lrn import Neighbours, normalize
 
@@ -38,16 +39,17 @@ class BatchNorm(BuiltIn):
     def forward(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
         x, mean, variance = inputs[0], state["mean"], state["variance"]
         if context.train:
+            x = stored(x)
             wide, population = _checks.widened(x), Population(0, x.ndim - 1, context.axis_name)
             mean, variance = moments(wide, context.mask, population)
-            count = population.count(wide, context.mask)
+            count = population.size(wide, context.mask)
             batch = lax.stop_gradient({"mean": mean, "variance": variance * count / jnp.maximum(count - 1, 1)})
             state = {
                 name: (self.momentum * old + (1 - self.momentum) * batch[name]).astype(old.dtype)
                 for name, old in state.items()
             }
         invstd = lax.rsqrt(_checks.widened(variance) + self.eps)
-        return batch_norm(x, mean, invstd, params.get("scale"), params.get("bias"), channel_axis=0), state
+        return batch_norm(x, mean, stored(invstd), params.get("scale"), params.get("bias"), channel_axis=0), state
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -25,7 +25,7 @@ class _Pool(BuiltIn):
         return Windows.pooling(image_size(shape), self.window, self.stride, self.padding, self.ceil_mode)
 
     def output_shape(self, shape: Shape) -> Shape:
-        return (shape[0], *self.windows(shape).count)
+        return (shape[0], *self.windows(shape).out)
 
 
 @dataclasses.dataclass(frozen=True)

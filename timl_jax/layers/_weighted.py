@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from timl_jax.init import Initializer
 from timl_jax.layers._contract import Arrays, BuiltIn, Context, image_size, per_channel
 from timl_jax.ops.conv.primitive import convolve
 from timl_jax.ops.conv.problem import Problem
+from timl_jax.ops.fusion import stored
 from timl_jax.ops.windows import Padding, Windows
 
 _HE, _XAVIER, _ZERO = init.he(), init.xavier(), init.constant()
@@ -58,7 +60,7 @@ class _Convolution(_Weighted):
 
     def multiply_adds(self, *shapes: Shape) -> int:
         problem = self.problem(shapes[0])
-        return math.prod(problem.shapes["w"] + problem.windows.count)
+        return math.prod(problem.shapes["w"] + problem.windows.out)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,8 +124,23 @@ class Dense(_Weighted):
 
     def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
         x = jax.lax.collapse(inputs[0], self.axis, inputs[0].ndim - 1)
-        y = jnp.tensordot(params["weight"].astype(x.dtype), x, (1, self.axis), precision="highest")
+        y = _product(params["weight"].astype(x.dtype), stored(jnp.moveaxis(x, self.axis, 0)))
         return jnp.moveaxis(self._biased(params, y), 0, self.axis)
 
     def multiply_adds(self, *shapes: Shape) -> int:
         return self.features * math.prod(shapes[0])
+
+
+@jax.custom_jvp
+def _product(weight: Array, x: Array) -> Array:
+    return jnp.tensordot(weight, x, 1, precision="highest")
+
+
+@_product.defjvp
+def _product_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (weight, x), (weight_tangent, x_tangent) = primals, tangents
+    # Written with the features last, the gradient in x transposes the batch and not the far larger weights.
+    last = jnp.tensordot(stored(jnp.moveaxis(x_tangent, 0, -1)), weight, (-1, 1), precision="highest")
+    return _product(weight, x), jnp.tensordot(weight_tangent, x, 1, precision="highest") + jnp.moveaxis(
+        stored(last), -1, 0
+    )

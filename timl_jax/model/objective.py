@@ -87,8 +87,8 @@ class Objective:
         if self.class_weight:
             weights *= jnp.array(self.class_weight, scores.dtype).take(labels)
         if not callable(self.cost):
-            values = sum(self._built_in(net, name, y, labels) for name, y in heads.items())
-            values = values if labelled else values.sum(range(1, values.ndim))  # type: ignore[attr-defined]
+            values: Any = sum(self._built_in(net, name, y, labels) for name, y in heads.items())
+            values = values if labelled else values.sum(range(1, values.ndim))
         elif weights.ndim == 1:
             values = self._custom(logits, labels)
         elif self.class_weight:

@@ -47,7 +47,7 @@ def flatten(**trees: Any) -> dict[str, np.ndarray]:
     }
 
 
-def unflatten(prefix: str, like: Any, tensors: Mapping[str, np.ndarray], path: PathLike) -> Any:
+def unflatten(prefix: str, like: Any, tensors: Mapping[str, Any], path: PathLike) -> Any:
     """Rebuild a tree with the structure and the shapes of `like`, using every tensor under `prefix`."""
     wanted, leaves = dict(named_leaves(prefix, like)), []
     if spare := [name for name in tensors if name.split("/")[0] == prefix and name not in wanted]:

@@ -46,7 +46,8 @@ def wire(layers: Sequence[Layer]) -> tuple[Layer, ...]:
                     f"layer {name!r} reads {source!r}, but before it are only {listing([INPUT, *wired])}"
                 )
         options = {field.name: freeze(getattr(layer, field.name)) for field in dataclasses.fields(layer) if field.init}
-        wired[name] = dataclasses.replace(layer, **options | {"name": name, "inputs": tuple(inputs)})
+        options.update(name=name, inputs=tuple(inputs))
+        wired[name] = dataclasses.replace(layer, **options)
     return tuple(wired.values())
 
 

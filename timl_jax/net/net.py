@@ -171,15 +171,19 @@ class Net:
         """Compile a gradient, a test run that keeps every activation, and one that does not, and give their bytes."""
         x = jax.ShapeDtypeStruct((_checks.integer("batch_size", batch_size), *self.input_shape), jnp.float32)
 
-        def loss(*arguments: Any) -> Array:
+        def loss(*arguments: Any) -> Any:
             outputs, _ = self.apply(*arguments, train=True, key=jax.random.key(0))
             return sum(jnp.square(output).sum() for output in jax.tree.leaves(outputs))
+
+        def keeping(*arguments: Any) -> Any:
+            # Moving the batch back to the end cancels the transposes, and so the copies, that `activations` adds.
+            return [jnp.moveaxis(y, 0, -1) for y in self.activations(*arguments).values()]
 
         def measure(fn: Any) -> int:
             used: Any = jax.jit(fn, keep_unused=True).lower(*self.weight_shapes, x).compile().memory_analysis()
             return used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
 
-        return Memory(*map(measure, (jax.grad(loss), self.activations, lambda *inputs: self.apply(*inputs)[0])))
+        return Memory(*map(measure, (jax.grad(loss), keeping, lambda *inputs: self.apply(*inputs)[0])))
 
     def summary(self) -> Table:
         """Tabulate each layer's output shape, parameters and multiply-adds an example."""
@@ -212,7 +216,8 @@ class Net:
         """Read what `to_json` writes. Options left out take their defaults."""
         try:
             fields = dict(json.loads(text))
-            return cls(**fields | {"layers": [serialize.layer_from_dict(entry) for entry in fields.get("layers", ())]})
+            fields["layers"] = [serialize.layer_from_dict(entry) for entry in fields.get("layers", ())]
+            return cls(**fields)
         except ArgumentError:
             raise
         except (TypeError, ValueError) as error:

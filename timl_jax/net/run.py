@@ -11,6 +11,7 @@ from timl_jax._errors import ArgumentError
 from timl_jax.layers import Context, Conv, Layer, MaxPool, Relu
 from timl_jax.layers._contract import Arrays, BuiltIn, per_channel
 from timl_jax.net.graph import INPUT, blaming, readers
+from timl_jax.ops.fusion import stored
 
 
 def run(
@@ -29,7 +30,7 @@ def run(
     If `reorder`, only the heads' outputs are sure to be those of the layers as listed.
     """
     places = {layer.name: place for place, layer in enumerate(layers)}
-    values, state = {INPUT: jnp.moveaxis(x, 0, -1)}, dict(state)
+    values, state = {INPUT: stored(jnp.moveaxis(stored(x), 0, -1))}, dict(state)
     for owner, layer in _pool_first(layers) if reorder else [(layer.name, layer) for layer in layers]:
         seed = None if context.seed is None else jax.random.fold_in(context.seed, places[owner])
         own = dataclasses.replace(context, seed=seed, train=context.train and owner not in frozen)
@@ -79,7 +80,7 @@ def _pool_first(layers: Sequence[Layer]) -> list[tuple[str, Layer]]:
     """
     read_by, by_name = readers(layers), {layer.name: layer for layer in layers}
     steps = {layer.name: [layer] for layer in layers}
-    owners = {}
+    owners: dict[Layer, str] = {}
 
     def sole_source(layer: Layer, kind: type) -> Layer | None:
         source = by_name.get(layer.inputs[0])
@@ -88,11 +89,10 @@ def _pool_first(layers: Sequence[Layer]) -> list[tuple[str, Layer]]:
     for pool in (layer for layer in layers if type(layer) is MaxPool):
         relu = sole_source(pool, Relu)
         conv = sole_source(relu or pool, Conv)
-        moved = [dataclasses.replace(pool, inputs=(relu or pool).inputs)]
-        after = {"name": pool.name, "inputs": (pool.name,)}
+        moved: list[Layer] = [dataclasses.replace(pool, inputs=(relu or pool).inputs)]
         if isinstance(conv, Conv) and conv.bias:
             steps[conv.name] = [dataclasses.replace(conv, bias=False)]
-            moved.append(_Bias(**after))
+            moved.append(_Bias(name=pool.name, inputs=(pool.name,)))
             owners[moved[-1]] = conv.name
-        steps[pool.name] = [*moved, Relu(**after)] if relu else moved
+        steps[pool.name] = [*moved, Relu(name=pool.name, inputs=(pool.name,))] if relu else moved
     return [(owners.get(step, name), step) for name in steps for step in steps[name]]

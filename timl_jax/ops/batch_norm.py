@@ -1,7 +1,6 @@
 """Batch statistics, their merger across devices, and the normalisation that uses them."""
 
 import functools
-import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -16,8 +15,8 @@ from timl_jax._errors import ArgumentError, DTypeError
 from timl_jax.ops._operator import operator
 from timl_jax.ops.layout import along
 
-# The mean of one value in 8 is within √7 deviations of the true mean, whatever the data.
-_SAMPLED = 8
+# `E[x²] - E[x]²` multiplies the rounding error by `1 + mean² / variance`, so it serves only up to this ratio.
+_CANCELLATION = 8
 
 
 class BatchStats(NamedTuple):
@@ -36,18 +35,19 @@ class Population(NamedTuple):
 
     def total(self, x: jax.Array, where: jax.Array | None) -> jax.Array:
         """Sum each channel's values, on every device."""
-        if where is not None:
+        if where is not None:  # masking each example's sums is cheaper than masking its values
+            x = x.sum([axis for axis in range(x.ndim) if axis not in self[:2]], keepdims=True)
             x = jnp.where(along(where, self.batch_axis, x.ndim), x, 0)
         return self._across(x.sum([axis for axis in range(x.ndim) if axis != self.channel_axis]))
 
-    def count(self, x: jax.Array, where: jax.Array | None) -> Any:
+    def size(self, x: jax.Array, where: jax.Array | None) -> Any:
         """Count each channel's values, on every device."""
         examples = x.shape[self.batch_axis] if where is None else where.sum(dtype=x.dtype)
         return self._across(examples) * float(x.size // x.shape[self.channel_axis] // x.shape[self.batch_axis])
 
     def mean(self, x: jax.Array, where: jax.Array | None) -> jax.Array:
         """Average each channel's values, on every device."""
-        return self.total(x, where) / self.count(x, where)
+        return self.total(x, where) / self.size(x, where)
 
     def centred(self, x: jax.Array, centre: jax.Array) -> jax.Array:
         """Subtract one value from each channel."""
@@ -98,14 +98,19 @@ def batch_norm_stats(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def moments(x: jax.Array, where: jax.Array | None, population: Population) -> tuple[jax.Array, jax.Array]:
-    """Return each channel's mean and biased variance, from sums about a point near the mean."""
-    spatial = [axis for axis in range(x.ndim) if axis not in population[:2] and x.shape[axis] > 1]
-    sample = lax.slice_in_dim(x, 0, math.ceil(x.shape[spatial[0]] / _SAMPLED), axis=spatial[0]) if spatial else x
-    centre = population.mean(sample, where)
-    centre += population.mean(population.centred(sample, centre), where)
-    residuals = population.centred(x, centre)
-    shift = population.mean(residuals, where)
-    return centre + shift, jnp.maximum(population.mean(residuals * residuals, where) - shift * shift, 0)
+    """Return each channel's mean and biased variance."""
+    mean = population.mean(x, where)
+
+    def from_residuals() -> tuple[jax.Array, jax.Array]:
+        centre = mean + population.mean(population.centred(x, mean), where)
+        return centre, population.mean(jnp.square(population.centred(x, centre)), where)
+
+    def from_squares_if_possible() -> tuple[jax.Array, jax.Array]:
+        variance = population.mean(x * x, where) - mean * mean
+        accurate = (mean * mean <= _CANCELLATION * variance) & (variance < jnp.inf)
+        return lax.cond(accurate.all(), lambda: (mean, variance), from_residuals)
+
+    return lax.platform_dependent(cpu=from_squares_if_possible, default=from_residuals)
 
 
 @moments.defjvp
@@ -177,11 +182,21 @@ def batch_norm(
         return along(values, axis, x.ndim)
 
     gain = per_channel("invstd", invstd) * (1 if scale is None else per_channel("scale", scale))
-    # `mean - centre` is zero, but carries the mean's gradient, which then shares one sum with the bias's.
-    mean = per_channel("mean", mean)
-    centre = lax.stop_gradient(mean)
-    offset = (0 if bias is None else per_channel("bias", bias)) - (mean - centre) * gain
-    return ((x - centre) * gain + offset).astype(x.dtype)
+    offset = jnp.zeros_like(gain) if bias is None else per_channel("bias", bias)
+    return _affine(_checks.widened(x), per_channel("mean", mean), gain, offset).astype(x.dtype)
+
+
+@jax.custom_jvp
+def _affine(x: jax.Array, mean: jax.Array, gain: jax.Array, offset: jax.Array) -> jax.Array:
+    return (x - mean) * gain + offset
+
+
+@_affine.defjvp
+def _affine_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (x, mean, gain, _), (x_tangent, mean_tangent, gain_tangent, offset_tangent) = primals, tangents
+    # The gradients of the mean and the offset share one sum. `mean - x` is not the forward pass's `x - mean`,
+    # so XLA fuses it into the other sum and does not write it out.
+    return _affine(*primals), x_tangent * gain - (mean - x) * gain_tangent + (offset_tangent - mean_tangent * gain)
 
 
 def _channel_axis(x: jax.Array, axis: int) -> int:

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Real
 from timl_jax import _checks
 from timl_jax.ops import taps
 from timl_jax.ops._operator import operator
+from timl_jax.ops.fusion import stored
 from timl_jax.ops.layout import Axes, Layout
 
 
@@ -106,8 +107,8 @@ def undo_lrn(
 def normalize(x: jax.Array, neighbours: Neighbours, alpha: float, beta: float, k: float) -> Normalized:
     """Normalise an array of any layout."""
     alpha, beta, k = (_checks.within("alpha", alpha, 0), _checks.within("beta", beta, 0), _checks.within("k", k, 0))
-    wide = _checks.widened(x)
-    d = k + alpha * _window_mean(wide * wide, neighbours)
+    wide = stored(_checks.widened(x))
+    d = k + alpha * stored(_window_mean(wide * wide, neighbours))
     return Normalized((wide * _inverse_power(d, beta)).astype(x.dtype), d)
 
 

@@ -1,6 +1,7 @@
-"""Max and mean pooling. Each pools one axis at a time, so a window costs its two sides and not its area."""
+"""Max and mean pooling."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -13,8 +14,11 @@ from timl_jax._checks import IntOrPair
 from timl_jax._errors import ArgumentError
 from timl_jax.ops import taps
 from timl_jax.ops._operator import operator
+from timl_jax.ops.fusion import stored
 from timl_jax.ops.layout import Axes, Layout, along
 from timl_jax.ops.windows import Padding, Slide, Windows
+
+_LARGEST_IN_ONE_PASS = 16
 
 
 @operator()
@@ -89,55 +93,67 @@ def undo_mean_pool(
     cotangent = _checks.floating(cotangent)
     axes = Axes.of(cotangent, layout, "cotangent")
     windows = Windows.pooling(_checks.pair("size", size), window, stride, padding, ceil_mode, output_size)
-    if axes.size(cotangent) != windows.count:
+    if axes.size(cotangent) != windows.out:
         raise ArgumentError(
-            f"pooling {windows.size} images gives {windows.count}, but cotangent is {axes.size(cotangent)}"
+            f"pooling {windows.size} images gives {windows.out}, but cotangent is {axes.size(cotangent)}"
         )
-    return _spread_means(cotangent, windows, axes, count_padding)
+    share = _checks.widened(cotangent)
+    share = share / _areas(share, windows, axes, count_padding)
+    for each in reversed(_passes(windows)):
+        share = _spread(stored(share), each, axes)
+    return share.astype(cotangent.dtype)
 
 
 def window_maxima(x: jax.Array, windows: Windows, axes: Axes) -> jax.Array:
     """Max-pool an array of any layout."""
-    # Columns go first, so that ties resolve in row-major order.
-    return _maximum(_maximum(x, windows.cols, axes.col), windows.rows, axes.row)
+    for each in _passes(windows):
+        x = stored(_maximum(stored(x), each, axes))
+    return x
 
 
-def first_maximum(x: jax.Array, slide: Slide, axis: int) -> tuple[jax.Array, jax.Array]:
-    """Return each window's maximum along one axis, and the tap that holds it."""
-    # A tap in the padding reads the nearest pixel instead, which its window holds anyway.
-    pixels = slide.positions.clip(0, slide.size - 1)
-    offsets = (pixels - slide.starts).astype(np.int8 if slide.window < 128 else np.int32)
+def winners(x: jax.Array, maxima: jax.Array, windows: Windows, axes: Axes) -> jax.Array:
+    """Give the first tap of each window, in row-major order, that holds its maximum or a NaN."""
+    count = math.prod(windows.window)
+    dtype = np.int8 if count < 128 else np.int32
 
-    def read(pixel: Any, offset: Any) -> tuple[jax.Array, jax.Array]:
-        value = taps.take(x, pixel, axis)
-        return value, jnp.zeros_like(value, offsets.dtype) + along(offset, axis, x.ndim)
+    def read(value: jax.Array, row_tap: jax.Array, col_tap: jax.Array) -> jax.Array:
+        tap = (row_tap * windows.cols.window + col_tap).astype(dtype)
+        return jnp.where((value == maxima) | (value != value), tap, dtype(count))
 
-    def better(best: tuple[jax.Array, jax.Array], other: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
-        keep = (best[0] >= other[0]) | (best[0] != best[0])
-        return jnp.where(keep, best[0], other[0]), jnp.where(keep, best[1], other[1])
+    # A tap in the padding reads the nearest pixel instead, and so takes that pixel's number.
+    tables = [(s.positions, s.positions.clip(0, s.size - 1) - s.starts) for s in windows]
+    return taps.reduce_grid(read, jnp.minimum, [x], tables, axes)
 
-    return taps.reduce_rows(read, better, pixels, offsets)
+
+def _passes(windows: Windows) -> list[Windows]:
+    """Split a large window into a row and then a column, which cost its two sides and not its area."""
+    if math.prod(windows.window) <= _LARGEST_IN_ONE_PASS or 1 in windows.window:
+        return [windows]
+    rows, cols = windows
+    return [Windows(Slide.over_each(rows.size), cols), Windows(rows, Slide.over_each(cols.count))]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _maximum(x: jax.Array, slide: Slide, axis: int) -> jax.Array:
-    return first_maximum(x, slide, axis)[0]
+def _maximum(x: jax.Array, windows: Windows, axes: Axes) -> jax.Array:
+    # Padding reads the nearest pixel, which its window holds anyway.
+    return taps.reduce_grid(lambda value: value, jnp.maximum, [x], [(s.positions,) for s in windows], axes)
 
 
 @_maximum.defjvp
-def _maximum_jvp(slide: Slide, axis: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    (x,), (tangent,) = primals, tangents
-    y, winner = _maximum(x, slide, axis), first_maximum(jax.lax.stop_gradient(x), slide, axis)[1]
-    tap_table, window_table = slide.readers()
+def _maximum_jvp(windows: Windows, axes: Axes, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    y = _maximum(primals[0], windows, axes)
+    # Storing x again keeps XLA from sharing the gathers of the maximum, which it would then write out.
+    x, maxima = (stored(jax.lax.stop_gradient(each)) for each in (primals[0], y))
+    winner = stored(winners(x, maxima, windows, axes))
+
+    def read(cotangent: jax.Array, winner: jax.Array, row_tap: jax.Array, col_tap: jax.Array) -> jax.Array:
+        tap = jnp.where((row_tap < 0) | (col_tap < 0), -1, row_tap * windows.cols.window + col_tap)
+        return jnp.where(winner == tap.astype(winner.dtype), cotangent, 0)
 
     def backward(cotangent: jax.Array) -> jax.Array:
-        def read(tap: Any, window: Any) -> jax.Array:
-            won = taps.take(winner, window, axis) == along(tap, axis, x.ndim)
-            return jnp.where(won, taps.take(cotangent, window, axis), 0)
+        return taps.reduce_grid(read, jnp.add, [cotangent, winner], [s.readers()[::-1] for s in windows], axes)
 
-        return taps.reduce_rows(read, jnp.add, tap_table.astype(winner.dtype), window_table)
-
-    return y, taps.tangent_from(backward, y, tangent)
+    return y, taps.tangent_from(backward, y, tangents[0])
 
 
 def divisors(slide: Slide, count_padding: bool) -> np.ndarray:
@@ -150,24 +166,24 @@ def _areas(x: jax.Array, windows: Windows, axes: Axes, count_padding: bool) -> j
     return along(areas.astype(x.dtype), axes.row, x.ndim)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
 def window_means(x: jax.Array, windows: Windows, axes: Axes, count_padding: bool) -> jax.Array:
     """Mean-pool an array of any layout."""
-    total = taps.add_rows(_checks.widened(x), windows.rows.positions, axes.row)
-    total = taps.add_rows(total, windows.cols.positions, axes.col)
+    total = _checks.widened(x)
+    for each in _passes(windows):
+        total = stored(_sums(stored(total), each, axes))
     return (total / _areas(total, windows, axes, count_padding)).astype(x.dtype)
 
 
-@window_means.defjvp
-def _window_means_jvp(
-    windows: Windows, axes: Axes, count_padding: bool, primals: Any, tangents: Any
-) -> tuple[jax.Array, jax.Array]:
-    y = window_means(primals[0], windows, axes, count_padding)
-    return y, taps.tangent_from(lambda g: _spread_means(g, windows, axes, count_padding), y, tangents[0])
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _sums(x: jax.Array, windows: Windows, axes: Axes) -> jax.Array:
+    return taps.add_grid(x, [slide.positions for slide in windows], axes)
 
 
-def _spread_means(cotangent: jax.Array, windows: Windows, axes: Axes, count_padding: bool) -> jax.Array:
-    share = _checks.widened(cotangent)
-    share = share / _areas(share, windows, axes, count_padding)
-    share = taps.add_rows(share, windows.cols.readers()[1], axes.col)
-    return taps.add_rows(share, windows.rows.readers()[1], axes.row).astype(cotangent.dtype)
+@_sums.defjvp
+def _sums_jvp(windows: Windows, axes: Axes, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    y = _sums(primals[0], windows, axes)
+    return y, taps.tangent_from(lambda cotangent: _spread(cotangent, windows, axes), y, tangents[0])
+
+
+def _spread(cotangent: jax.Array, windows: Windows, axes: Axes) -> jax.Array:
+    return taps.add_grid(cotangent, [slide.readers()[1] for slide in windows], axes)

@@ -50,7 +50,7 @@ KEEPS_WIDTH.update([remainder, remainder_inplace])
 
 def _run(compiled: Any, x: Any, other: Any, on_zero: OnZero) -> jax.Array:
     if not hasattr(x, "ndim") or isinstance(x, np.generic):
-        x = np.asarray(x) if isinstance(x, np.generic) else jnp.asarray(x)
+        x = np.asarray(x) if isinstance(x, np.generic) else _from_python(x)
     if type(other) not in (int, float):
         other = _divisor(other)
     if (is_wide(x) or is_wide(other)) and not jax.config.read("jax_enable_x64") and not _checks.is_traced(x, other):
@@ -65,12 +65,20 @@ def _run(compiled: Any, x: Any, other: Any, on_zero: OnZero) -> jax.Array:
     return compiled(x, other, on_zero)
 
 
+def _from_python(numbers: Any) -> Any:
+    """Give Python numbers JAX's default dtype, or 64 bits if they are integers that need them."""
+    try:
+        return jnp.asarray(numbers)
+    except OverflowError:
+        return np.asarray(numbers)
+
+
 def _divisor(other: Any) -> Any:
     """Return an array, or a Python number for a 64-bit NumPy scalar, which `x` should not be widened for."""
     if isinstance(other, np.generic):
         return other.item() if other.dtype.itemsize == 8 and other.dtype.kind in "iuf" else other
     if isinstance(other, list | tuple | bool):
-        return jnp.asarray(other)
+        return _from_python(other)
     if not isinstance(other, jax.Array | np.ndarray):
         raise DTypeError(f"other must be a real number or an array, got {other!r}")
     return other

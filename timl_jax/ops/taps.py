@@ -5,18 +5,18 @@ of a copy, where stacked slices, interior padding and scatters are 3 to 50 times
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from timl_jax.ops.layout import along
+from timl_jax.ops.layout import Axes, along
 from timl_jax.ops.windows import Slide
 
-Carry = TypeVar("Carry")
+Binary = Callable[[jax.Array, jax.Array], jax.Array]
 
 _UNROLLED = 16
 
@@ -35,12 +35,44 @@ def take_or_zero(x: jax.Array, table: Any, axis: int) -> jax.Array:
     return jnp.where(along(inside, axis, taken.ndim), taken, 0)
 
 
-def reduce_rows(read: Callable[..., Carry], combine: Callable[[Carry, Carry], Carry], *tables: np.ndarray) -> Carry:
+def reduce_rows(read: Callable[..., jax.Array], combine: Binary, *tables: np.ndarray) -> jax.Array:
     """Combine `read(row)` over the rows of tables, in order. Long tables loop, to keep compiling short."""
     if len(tables[0]) <= _UNROLLED:
         return functools.reduce(combine, map(read, *tables))
     first, rest = read(*(table[0] for table in tables)), [table[1:] for table in tables]
     return lax.scan(lambda carry, rows: (combine(carry, read(*rows)), None), first, rest, unroll=4)[0]
+
+
+def reduce_grid(
+    read: Callable[..., jax.Array],
+    combine: Binary,
+    images: Sequence[jax.Array],
+    tables: Sequence[Sequence[np.ndarray]],
+    axes: Axes,
+) -> jax.Array:
+    """Run `reduce_rows` over every pair of a row of `tables[0]`, down, and one of `tables[1]`, across.
+
+    The first table of each axis gives the pixels to `take`. `read` gets those of each image, and then the
+    entries of any other tables, shaped to broadcast.
+    """
+
+    def down(rows: Any, *row_entries: Any) -> jax.Array:
+        def across(cols: Any, *col_entries: Any) -> jax.Array:
+            return read(
+                *(take(take(x, rows, axes.row), cols, axes.col) for x in images),
+                *(along(entries, axes.row, images[0].ndim) for entries in row_entries),
+                *(along(entries, axes.col, images[0].ndim) for entries in col_entries),
+            )
+
+        return reduce_rows(across, combine, *tables[1])
+
+    return reduce_rows(down, combine, *tables[0])
+
+
+def add_grid(x: jax.Array, tables: Sequence[np.ndarray], axes: Axes) -> jax.Array:
+    """Sum the pixels at every pair of a row of each of two tables, leaving out those off the image."""
+    masked = [(table, (table >= 0) & (table < size)) for table, size in zip(tables, axes.size(x), strict=True)]
+    return reduce_grid(lambda value, row, col: jnp.where(row & col, value, 0), jnp.add, [x], masked, axes)
 
 
 def add_rows(x: jax.Array, table: np.ndarray, axis: int) -> jax.Array:

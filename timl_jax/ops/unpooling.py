@@ -10,8 +10,9 @@ from jaxtyping import Array, ArrayLike, Float, Int, Real
 from timl_jax import _checks
 from timl_jax._checks import IntOrPair
 from timl_jax.ops._operator import operator
+from timl_jax.ops.fusion import stored
 from timl_jax.ops.layout import BATCH_LAST, Axes, Layout, along
-from timl_jax.ops.pooling import first_maximum, window_maxima
+from timl_jax.ops.pooling import window_maxima, winners
 from timl_jax.ops.windows import Padding, Windows
 
 
@@ -42,11 +43,14 @@ def max_pool_with_indices(
     axes = Axes.of(x, layout)
     height, width = axes.size(x)
     windows = Windows.pooling((height, width), window, stride, padding, ceil_mode, output_size)
-    row_maxima, col_taps = first_maximum(jax.lax.stop_gradient(x), windows.cols, axes.col)
-    rows = first_maximum(row_maxima, windows.rows, axes.row)[1] + along(windows.rows.starts, axes.row, x.ndim)
-    cols = jnp.take_along_axis(col_taps, rows, axes.row) + along(windows.cols.starts, axes.col, x.ndim)
+    values = window_maxima(x, windows, axes)
+    tap = winners(stored(stored(jax.lax.stop_gradient(x))), jax.lax.stop_gradient(values), windows, axes).astype(
+        jnp.int32
+    )
+    rows = tap // windows.cols.window + along(windows.rows.starts, axes.row, x.ndim)
+    cols = tap % windows.cols.window + along(windows.cols.starts, axes.col, x.ndim)
     channels = along(jnp.arange(x.shape[axes.channel]), axes.channel, x.ndim)
-    return Pooled(window_maxima(x, windows, axes), ((channels * height + rows) * width + cols).astype(jnp.int32))
+    return Pooled(values, ((channels * height + rows) * width + cols).astype(jnp.int32))
 
 
 def undo_max_pool(

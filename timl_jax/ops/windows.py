@@ -25,6 +25,11 @@ class Slide:
     after: int
     count: int
 
+    @classmethod
+    def over_each(cls, size: int) -> "Slide":
+        """Put a window of one tap on each pixel."""
+        return cls(size, 1, 1, 1, 0, 0, size)
+
     @property
     def span(self) -> int:
         """The pixels from a window's first tap to its last."""
@@ -82,7 +87,7 @@ class Windows(NamedTuple):
         return self.rows.window, self.cols.window
 
     @property
-    def count(self) -> Pair:
+    def out(self) -> Pair:
         """The output's (height, width)."""
         return self.rows.count, self.cols.count
 
@@ -133,7 +138,7 @@ class Windows(NamedTuple):
             windows = cls(*(dataclasses.replace(s, count=n) for s, n in zip(windows, counts, strict=True)))
         if any(max(slide.before, slide.overhang) >= slide.window for slide in windows):
             raise ArgumentError(
-                f"with padding {padding!r} and output size {windows.count}, a {windows.window} window misses "
+                f"with padding {padding!r} and output size {windows.out}, a {windows.window} window misses "
                 f"the {windows.size} image; keep the padding below the window, or ask for a smaller output"
             )
         return windows

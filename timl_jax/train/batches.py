@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Generator, Iterable, Iterator, Sized
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -61,22 +61,23 @@ class Source:
                 break
         if not first or len({(each.image_shape, each.labels.shape[1:]) for each in first}) > 1:
             raise ArgumentError("train must give at least one batch, and images of one shape throughout")
-        self.sample = Dataset(
-            *(np.concatenate([getattr(each, name) for each in first]) for name in ("images", "labels"))
-        )
+        images, labels = zip(*((each.images, each.labels) for each in first), strict=True)
+        self.sample = Dataset(np.concatenate(images), np.concatenate(labels))
         self.batch_size = max(map(len, first))
         if batch_size not in (None, self.batch_size):
             raise ArgumentError(f"batch_size is {batch_size}, but train gives its own batches of {self.batch_size}")
         try:
-            self.steps = len(data) if isinstance(data, Sized) else None
-        except TypeError:  # a DataLoader over a stream has the method but no length
-            self.steps = None
-        self.steps = self.steps or len(first) + sum(1 for _ in batches)
+            self.steps = len(data)  # type: ignore[arg-type]
+        except TypeError:
+            self.steps = len(first) + sum(1 for _ in batches)
 
 
 def _as_dataset(batch: Any) -> Dataset:
     if not isinstance(batch, tuple | list) or len(batch) != 2:
-        raise DTypeError(f"each batch must be a pair (images, labels), got {type(batch).__name__}")
+        raise DTypeError(
+            f"each batch must be a pair (images, labels), got {type(batch).__name__}; "
+            "wrap whole arrays as Dataset(images, labels)"
+        )
     return Dataset(*batch)
 
 
@@ -98,7 +99,8 @@ class Feed:
     def blocks(self, epoch: int, start: int) -> Generator[Block, None, None]:
         """Give an epoch's steps from `start` on."""
         if self.resident is not None:
-            yield Block(*self.resident, self.placement.split(self._rows(epoch)), range(start, self.source.steps))
+            images, labels = self.resident
+            yield Block(images, labels, self.placement.split(self._rows(epoch)), range(start, self.source.steps))
             return
         batches = self._drawn(epoch, start) if isinstance(self.source.data, Dataset) else self._given(start)
         steps = min(max(_BLOCK_BYTES // (self.width * self.example_bytes), 1), _BLOCK_STEPS, self.source.steps)
@@ -106,7 +108,8 @@ class Feed:
             ahead = pool.submit(self._stack, batches, steps)
             while stacked := ahead.result():
                 ahead = pool.submit(self._stack, batches, steps)
-                yield Block(*self.placement.split(stacked[0]), range(stacked[1]))
+                images, labels, rows = self.placement.split(stacked[0])
+                yield Block(images, labels, rows, range(stacked[1]))
 
     def _rows(self, epoch: int) -> np.ndarray:
         """Shuffle the examples into (steps, width), the same in every process."""
@@ -135,7 +138,7 @@ class Feed:
 
     def _stack(self, batches: Iterator[tuple[Any, ...]], steps: int) -> tuple[list[np.ndarray], int] | None:
         """Gather up to `steps` batches into arrays of exactly that length, so that nothing compiles again."""
-        block, count = [], 0
+        block, count = list[np.ndarray](), 0
         for count, batch in enumerate(itertools.islice(batches, steps), 1):
             block = block or [np.zeros((steps, *each.shape), each.dtype) for each in batch]
             for stack, each in zip(block, batch, strict=True):

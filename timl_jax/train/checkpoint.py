@@ -76,7 +76,7 @@ class Checkpoint:
     def write(self, progress: Progress) -> None:
         """Replace the file. Only the first process writes."""
         if jax.process_index() == 0:
-            history = vars(progress.history) | {"step_loss": []}
+            history: Any = vars(progress.history) | {"step_loss": []}
             run = {"epochs": self.epochs, "settings": self.settings, "history": history, "seconds": progress.seconds}
             step_loss = np.array(progress.history.step_loss, np.float32)
             trees = {"best": progress.best, "totals": progress.totals, "step_loss": step_loss}

@@ -126,10 +126,13 @@ def fit(
     return run.finish(progress and jax.process_index() == 0)
 
 
+_create_state = jax.jit(TrainState.create, static_argnums=2)
+
+
 def _first_state(model: Model, optimizer: Any, seed: int) -> TrainState:
     init_key, run_key = jax.random.split(jax.random.key(seed))
     params, state = model.net.init(init_key) if model.params is None else model.weights
-    return jax.jit(TrainState.create, static_argnums=2)(params, state, optimizer, run_key)
+    return _create_state(params, state, optimizer, run_key)
 
 
 def _settings(step: TrainStep, feed: Feed) -> dict[str, Any]:

@@ -5,7 +5,7 @@ Its cost does not depend on the kernel's size, so it wins for large kernels on s
 
 import numpy as np
 
-from timl_jax.ops.conv.factored import Factored, Linear, matrix, permute, reshape
+from timl_jax.ops.conv.factored import Factored, Linear, matrix, permute, reshape, taps_first
 from timl_jax.ops.conv.problem import Problem
 from timl_jax.ops.windows import Slide
 
@@ -26,7 +26,7 @@ def kernels(problem: Problem) -> Factored:
         """Map (channel, row, col) to (product, real and imaginary channel)."""
         row_waves = gain[:, None] * _waves(rows, down, row_pixels)
         real_dft = np.stack([row_waves.real, row_waves.imag], 1).reshape(2 * down, -1)
-        complex_dft = _as_real(_waves(cols, across, col_pixels), 1).reshape(2 * across, -1)
+        complex_dft = _as_real(_waves(cols, across, col_pixels)).reshape(2 * across, -1)
         return (
             permute(1, 2, 0)
             >> matrix(real_dft)
@@ -37,21 +37,26 @@ def kernels(problem: Problem) -> Factored:
             >> reshape((down * across, groups, 2, width), (products, 2 * width))
         )
 
-    # The inverse transform is the adjoint of the forward one, counting each frequency whose mirror is left out
-    # twice.
+    def weights(transposed: bool) -> Linear:
+        """Map the weights to one real matrix a product. Its transpose multiplies by the conjugate."""
+        waves = np.kron(_waves(rows, down, rows.positions[:, 0]), _waves(cols, across, cols.positions[:, 0]))
+        height, width = (inner, outer) if transposed else (outer, inner)
+        return (
+            taps_first(problem, transposed)
+            >> matrix(_as_real(waves if transposed else waves.conj()).reshape(4 * down * across, -1))
+            >> reshape((4 * down * across,), (down * across, 2, 2))
+            >> permute(0, 3, 1, 4, 2)
+            >> reshape((down * across, groups, 2, height, 2, width), (products, 2 * height, 2 * width))
+        )
+
+    # The inverse transform is the adjoint of the forward one, counting twice each frequency whose mirror is left out.
     mirrored = 2 * np.arange(down) % _period(rows) != 0
     inverse_gain = (1 + mirrored) / (_period(rows) * _period(cols))
-    row_taps, col_taps = _waves(rows, down, rows.positions[:, 0]), _waves(cols, across, cols.positions[:, 0])
-    tap_waves = np.kron(row_taps, col_taps).conj()
     return Factored(
         problem,
         encode_x=transform(np.arange(rows.size), np.arange(cols.size), inner, np.ones(down)),
-        encode_w=permute(2, 3, 0, 1)
-        >> reshape(problem.windows.window, (tap_waves.shape[1],))
-        >> matrix(_as_real(tap_waves, 1).reshape(4 * down * across, -1))
-        >> reshape((4 * down * across, problem.filters), (down * across, 2, 2, groups, outer))
-        >> permute(0, 3, 1, 4, 2)
-        >> reshape((down * across, groups, 2, outer, 2, inner), (products, 2 * outer, 2 * inner)),
+        encode_w=weights(transposed=False),
+        encode_w_transposed=weights(transposed=True),
         decode_y=transform(rows.starts + rows.before, cols.starts + cols.before, outer, inverse_gain).T,
     )
 
@@ -65,6 +70,6 @@ def _waves(slide: Slide, count: int, pixels: np.ndarray) -> np.ndarray:
     return np.exp(-2j * np.pi * np.outer(np.arange(count), pixels) / _period(slide))
 
 
-def _as_real(z: np.ndarray, axis: int) -> np.ndarray:
-    """Write each complex number as the 2x2 real matrix that multiplies by it, in two new axes at `axis`."""
-    return np.stack([np.stack([z.real, -z.imag], axis), np.stack([z.imag, z.real], axis)], axis)
+def _as_real(z: np.ndarray) -> np.ndarray:
+    """Write each complex number as the 2x2 real matrix that multiplies by it, in new second and third axes."""
+    return np.stack([np.stack([z.real, -z.imag], 1), np.stack([z.imag, z.real], 1)], 1)

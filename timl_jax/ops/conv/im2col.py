@@ -1,6 +1,6 @@
 """The `"im2col"` method: copy every window out as a column, and multiply once."""
 
-from timl_jax.ops.conv.factored import Factored, patches, permute, reshape
+from timl_jax.ops.conv.factored import STORED, Factored, patches, permute, reshape
 from timl_jax.ops.conv.problem import Problem
 
 
@@ -9,11 +9,13 @@ def kernels(problem: Problem) -> Factored:
     windows, groups = problem.windows, problem.groups
     outer = problem.filters // groups
     inner = problem.channels // groups * windows.rows.window * windows.cols.window
+    weights = reshape(problem.shapes["w"], (groups, outer, inner))
     return Factored(
         problem,
         encode_x=patches(windows)
         >> permute(0, 1, 3, 2, 4)
         >> reshape((problem.channels, *windows.window), (groups, inner)),
-        encode_w=reshape(problem.shapes["w"], (groups, outer, inner)),
-        decode_y=reshape((groups, outer), (problem.filters,)),
+        encode_w=weights,
+        encode_w_transposed=weights >> permute(0, 2, 1),
+        decode_y=(STORED >> reshape((problem.filters,), (groups, outer))).T,
     )

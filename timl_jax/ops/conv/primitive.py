@@ -21,6 +21,7 @@ from jax.interpreters import ad, batching, mlir
 from timl_jax import _checks
 from timl_jax.ops.conv import choose
 from timl_jax.ops.conv.problem import Problem
+from timl_jax.ops.fusion import is_partitioned
 
 _convolution = Primitive("timl_convolution")
 
@@ -69,7 +70,7 @@ def _alike(operands: dict[str, jax.Array], stacked: int) -> list[jax.Array]:
 @_convolution.def_abstract_eval
 def _abstract_eval(*operands: Any, result: str, problem: Problem, method: str, stacked: int) -> Any:
     avals = dict(zip(_others(result), operands, strict=True))
-    images = avals.get("x", avals.get("y"))
+    images = avals["y" if result == "x" else "x"]
     batch = () if result == "w" else images.shape[stacked + 3 :]
     return images.update(
         shape=images.shape[:stacked] + problem.shapes[result] + batch,
@@ -115,9 +116,9 @@ def _batch(operands: Any, axes: Any, *, result: str, stacked: int, **options: An
 def _lower(context: Any, *operands: Any, on_cpu: bool, result: str, problem: Problem, method: str, stacked: int) -> Any:
     images, output = context.avals_in[1 if result == "x" else 0], context.avals_out[0]
     if method == "auto":
-        method = choose.fastest(problem, math.prod(images.shape[stacked + 3 :])) if on_cpu else "lax"
+        method = choose.fastest(problem, math.prod(images.shape[stacked + 3 :]) or 1) if on_cpu else "lax"
     explicit = output.sharding.mesh.explicit_axes
-    partitioned = getattr(context.module_context.axis_context, "num_devices", 1) > 1
+    partitioned = is_partitioned(context)
     kernel = getattr(choose.kernels(method, problem, partitioned), result)
 
     def run(a: jax.Array, b: jax.Array) -> jax.Array:

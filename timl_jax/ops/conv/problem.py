@@ -26,7 +26,7 @@ class Problem:
         return {
             "x": (self.channels, *self.windows.size),
             "w": (self.filters, self.channels // self.groups, *self.windows.window),
-            "y": (self.filters, *self.windows.count),
+            "y": (self.filters, *self.windows.out),
         }
 
 

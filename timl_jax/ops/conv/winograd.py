@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from timl_jax.ops.conv.factored import Factored, Linear, matrix, patches, permute, reshape
+from timl_jax.ops.conv.factored import Factored, Linear, matrix, patches, permute, reshape, taps_first
 from timl_jax.ops.conv.problem import Problem
 from timl_jax.ops.windows import Slide, Windows
 
@@ -50,19 +50,19 @@ def kernels(problem: Problem) -> Factored:
 
     def transform(tiles: Windows, m: np.ndarray, channels: int) -> Linear:
         """Map (channel, row, col) to (product, channel, tile row, tile col)."""
-        return patches(tiles) >> permute(1, 3, 0, 2, 4) >> at_points(tiles, m, channels)
-
-    def at_points(windows: Windows, m: np.ndarray, channels: int) -> Linear:
-        """Map (row tap, col tap, channel) to (product, channel)."""
         return (
-            reshape(windows.window, (m.shape[1],))
+            patches(tiles)
+            >> permute(1, 3, 0, 2, 4)
+            >> reshape(tiles.window, (m.shape[1],))
             >> matrix(m)
             >> reshape((points, channels), (points * groups, channels // groups))
         )
 
+    weights = matrix(np.kron(rows.w, cols.w)) >> reshape((points, groups), (points * groups,))
     return Factored(
         problem,
         encode_x=transform(Windows(rows.inputs, cols.inputs), np.kron(rows.x, cols.x), problem.channels),
-        encode_w=permute(2, 3, 0, 1) >> at_points(problem.windows, np.kron(rows.w, cols.w), problem.filters),
+        encode_w=taps_first(problem, transposed=False) >> weights,
+        encode_w_transposed=taps_first(problem, transposed=True) >> weights,
         decode_y=transform(Windows(rows.outputs, cols.outputs), np.kron(rows.y, cols.y), problem.filters).T,
     )

@@ -65,8 +65,10 @@ class Xla:
         lhs_dilation: Sequence[int] = (1, 1),
     ) -> jax.Array:
         # The barriers keep XLA from folding the transposes around this into the dimension numbers.
+        images, kernel = lax.optimization_barrier((images, kernel))
         result = lax.conv_general_dilated(
-            *lax.optimization_barrier((images, kernel)),
+            images,
+            kernel,
             strides,
             padding,
             lhs_dilation,

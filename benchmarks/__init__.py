@@ -1,0 +1,1 @@
+"""Our time beside the peers': `python -m benchmarks`."""

@@ -1,0 +1,84 @@
+"""A model as a `channels_last` PyTorch module that takes raw pixels."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from timl_jax import layers as L
+
+
+class WithinChannel(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.pool, self.alpha, self.beta = nn.AvgPool2d(layer.size, 1, layer.size // 2), layer.alpha, layer.beta
+
+    def forward(self, x):
+        return x * (1 + self.alpha * self.pool(x * x)) ** -self.beta
+
+
+class Add(nn.Module):
+    def forward(self, a, b):
+        return a + b
+
+
+def convert(layer, shape):
+    match layer:
+        case L.Conv():
+            return nn.Conv2d(
+                shape[0], layer.filters, layer.window, layer.stride, layer.padding, 1, layer.groups, layer.bias
+            )
+        case L.MaxPool() | L.MeanPool():
+            pool = nn.MaxPool2d if isinstance(layer, L.MaxPool) else nn.AvgPool2d
+            return pool(layer.window, layer.stride, layer.padding, ceil_mode=layer.ceil_mode)
+        case L.LRN():
+            return (
+                WithinChannel(layer)
+                if layer.within_channel
+                else nn.LocalResponseNorm(layer.size, layer.alpha, layer.beta)
+            )
+        case L.Dense():
+            return nn.Sequential(nn.Flatten(), nn.Linear(int(np.prod(shape)), layer.features))
+        case L.BatchNorm():
+            return nn.BatchNorm2d(shape[0])
+        case L.Dropout():
+            return nn.Dropout(layer.rate)
+    return {L.Relu: nn.ReLU(inplace=True), L.Add: Add(), L.GlobalMeanPool: nn.AdaptiveAvgPool2d(1)}[type(layer)]
+
+
+class Module(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        net, self.wiring = model.net, [(layer.name, layer.inputs) for layer in model.net.layers]
+        self.parts = nn.ModuleList(convert(layer, net.input_shapes(layer)[0]) for layer in net.layers)
+        for layer, part in zip(net.layers, self.parts, strict=True):
+            for name, tensor in part.named_parameters():
+                own = model.params[layer.name]
+                source = own["bias"] if name.endswith("bias") else own.get("weight", own.get("scale"))
+                tensor.data = torch.tensor(np.asarray(source))
+        self.last_reader = {source: name for name, inputs in self.wiring for source in inputs}
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, images):
+        values = {"input": (images.contiguous(memory_format=torch.channels_last).float() - 128) / 64}
+        for (name, inputs), part in zip(self.wiring, self.parts, strict=True):
+            values[name] = part(
+                *[values.pop(each) if self.last_reader[each] == name else values[each] for each in inputs]
+            )
+        return values[name]
+
+
+def trainer(module, images, labels, batch, *, compiled=False, bfloat16=False):
+    """Give a function that runs one shuffled epoch of AdamW."""
+    images = torch.tensor(images).contiguous(memory_format=torch.channels_last)
+    labels, optimizer = torch.tensor(labels), torch.optim.AdamW(module.train().parameters(), 1e-4, fused=True)
+    forward = torch.compile(module) if compiled else module
+
+    def epoch():
+        for rows in torch.randperm(len(labels)).split(batch):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+                loss = nn.functional.cross_entropy(forward(images[rows]), labels[rows])
+            loss.backward()
+            optimizer.step()
+
+    return epoch

@@ -1,0 +1,85 @@
+"""A training step with AdamW: through `fit`, through a user's own jitted step, and in the peers."""
+
+import collections
+import functools
+
+import jax
+import numpy as np
+import optax
+import torch
+
+import timl_jax as timl
+from benchmarks import nets, pytorch
+from benchmarks.timing import Report, seconds
+
+OPTIMIZER = optax.adamw(1e-4)
+
+
+def stepper(step, state, images, labels, batch):
+    """Give a function that runs an epoch as one donating, jitted call a step."""
+    step, batches = (
+        jax.jit(step, donate_argnums=0),
+        jax.device_put([(images[i : i + batch], labels[i : i + batch]) for i in range(0, len(labels), batch)]),
+    )
+
+    def epoch():
+        nonlocal state
+        for each in batches:
+            state = step(state, *each)
+        return state
+
+    return epoch
+
+
+def plain_step(net, carry, images, labels):
+    params, state, opt_state, key = carry
+
+    def loss(params):
+        logits, new_state = nets.plain_apply(net, params, state, images, key)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), new_state
+
+    grads, state = jax.grad(loss, has_aux=True)(params)
+    updates, opt_state = OPTIMIZER.update(grads, opt_state, params)
+    return optax.apply_updates(params, updates), state, opt_state, jax.random.fold_in(key, 1)
+
+
+def measure(net, batch, options):
+    """Give each contender's seconds a step, and the seconds that `fit` spent compiling."""
+    cost = batch * sum(row[-1] for row in net.summary().rows)
+    steps = int(np.clip(8e9 / cost, 2, 50))
+    model, (images, labels) = nets.new_model(net), nets.pixels(net, steps * batch)
+    last, weights = images.transpose(0, 2, 3, 1), nets.plain_weights(model)
+    expected = model.apply(model.transform(images[:2]))
+    nets.check_same(expected, jax.jit(functools.partial(nets.plain_apply, net))(*weights, last[:2])[0])
+    nets.check_same(expected, pytorch.Module(model).eval()(torch.tensor(images[:2])).detach())
+    own = timl.make_train_step(net, OPTIMIZER, transform=model.transform)
+    own_state = timl.put(timl.TrainState.create(*model.weights, OPTIMIZER, jax.random.key(0)))
+    plain_state = *weights, OPTIMIZER.init(weights[0]), jax.random.key(0)
+    others = {
+        "own step": stepper(lambda *arguments: own(*arguments)[0], own_state, images, labels, batch),
+        "plain JAX": stepper(functools.partial(plain_step, net), plain_state, last, labels, batch),
+        "PyTorch": pytorch.trainer(pytorch.Module(model), images, labels, batch),
+    }
+    if options.compile:
+        torch.compiler.reset()
+        others["PyTorch/compiled"] = pytorch.trainer(pytorch.Module(model), images, labels, batch, compiled=True)
+    times = collections.defaultdict(list)
+
+    def between_epochs(model, history):
+        for name, epoch in others.items():
+            times[name].append(seconds(epoch) / steps)
+
+    data, epochs = timl.data.Dataset(images, labels), 6 if cost < 1e10 else 4
+    history = timl.fit(
+        model, data, batch_size=batch, epochs=epochs, optimizer=OPTIMIZER, callback=between_epochs, progress=False
+    )[1]
+    times["ours"] = [each / steps for each in history.seconds]
+    return {name: each[1:] for name, each in times.items()}, history.seconds[0] - np.median(history.seconds[1:])
+
+
+def main(options):
+    report = Report("net, batch", ["PyTorch", "plain JAX", "own step"], ["compiling, s"])
+    for name, net, batch in nets.chosen(options):
+        times, compiling = measure(net, batch, options)
+        report.row(f"{name}, {batch}", times, f"{compiling:.1f}")
+    report.close()

@@ -1,0 +1,169 @@
+import dataclasses
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.test_util import check_grads
+
+import timl_jax as timl
+from tests import reference
+from tests.helpers import assert_close, eager_and_jit, normal, refuses, tiny_net
+from tests.nets import Gate, busy_weights, every_layer
+from timl_jax import layers as L
+
+KEY = jax.random.key(0)
+PLAIN = timl.Net((2, 9, 8), [L.Conv(3, 3), L.Relu(), L.MaxPool(3, stride=2), Gate(), L.Dense(4)])
+
+
+def by_hand(params, x):
+    conv = reference.conv2d(x, params["conv1"]["weight"]) + params["conv1"]["bias"][:, None, None]
+    pooled = reference.pool(np.maximum(conv, 0), (3, 3), (2, 2), ((0, 0), (0, 0)), True)[0]
+    gated = pooled / (1 + np.exp(-params["gate1"]["gain"][:, None, None] * pooled))
+    logits = gated.reshape(len(x), -1) @ params["dense1"]["weight"].T + params["dense1"]["bias"]
+    return [conv, np.maximum(conv, 0), pooled, gated, logits]
+
+
+class VariantsTest(chex.TestCase):
+    @eager_and_jit
+    def test_a_net_with_a_users_layer_matches_numpy(self):
+        (params, state), x = busy_weights(PLAIN), normal(3, 2, 9, 8)
+        expected = by_hand(params, x)
+        apply = self.variant(lambda x: PLAIN.apply(params, state, x)[0])
+        assert_close([apply(x), jax.vmap(apply)(x)], [expected[-1]] * 2)
+        activations = self.variant(PLAIN.activations)(params, state, x)
+        assert_close([activations[layer.name] for layer in PLAIN.layers], expected)
+
+
+def test_reordering_changes_no_gradient_and_perturb_gives_those_of_activations():
+    (params, state), x = busy_weights(PLAIN), normal(3, 2, 9, 8)
+
+    def total(params, perturb):
+        return (PLAIN.apply(params, state, x, perturb=perturb)[0] ** 2).sum()
+
+    in_order, deltas = jax.grad(total, (0, 1))(params, {"conv1": np.zeros((3, 3, 7, 6), "f")})
+    assert_close(jax.grad(total)(params, None), in_order)
+    assert_close(reference.conv2d(x, params["conv1"]["weight"], deltas["conv1"])[1], in_order["conv1"]["weight"])
+    with refuses("perturb names 'conv9'"):
+        total(params, {"conv9": 0.0})
+
+
+def test_every_built_in_layer_has_true_shapes_and_gradients():
+    net = every_layer()
+    assert {type(layer).__name__ for layer in net.layers} == set(L.__all__) - {"Context", "Layer"}
+    with jax.enable_x64():
+        (params, state), x = jax.tree.map(np.float64, busy_weights(net)), normal(3, *net.input_shape, dtype=float)
+        shapes = jax.eval_shape(net.activations, params, state, x)
+        assert {name: y.shape[1:] for name, y in shapes.items()} == {
+            layer.name: net.shapes[layer.name] for layer in net.layers
+        }
+        assert set(jax.eval_shape(net.apply, params, state, x)[0]) == {"side", "classes"}
+        check_grads(
+            jax.jit(lambda params: net.apply(params, state, x, train=True, key=KEY)[0]), (params,), order=1, eps=1e-7
+        )
+
+
+def test_batch_norm_trains_on_real_examples_and_tests_on_running_statistics():
+    net, x = timl.Net((2, 3, 3), [L.BatchNorm(momentum=0.75)]), 3 + normal(5, 2, 3, 3)
+    params, state = net.init(KEY)
+    y, state = net.apply(params, state, x, train=True, mask=np.arange(5) < 3)
+    mean, invstd = (each[:, None, None] for each in reference.batch_norm_stats(x[:3]))
+    running = {"mean": x[:3].mean((0, 2, 3)) / 4, "variance": 0.75 + x[:3].var((0, 2, 3), ddof=1) / 4}
+    assert_close((y, state["batchnorm1"]), ((x - mean) * invstd, running))
+    expected = (x - running["mean"][:, None, None]) / np.sqrt(running["variance"][:, None, None] + 1e-5)
+    assert_close(net.apply(params, state, x), (expected, state))
+
+
+def test_dropout_needs_a_key_and_differs_by_layer_and_example():
+    net, x = timl.Net((64,), [L.Dropout(name="a"), L.Dropout(name="b", inputs="input")]), np.ones((2, 64))
+    outputs = net.apply({}, {}, x, train=True, key=KEY)[0]
+    assert len({np.asarray(row).tobytes() for y in outputs.values() for row in y}) == 4
+    with refuses("layer 'a' .* pass key="):
+        net.apply({}, {}, x, train=True)
+
+
+def test_a_built_in_layer_keeps_the_public_contract():
+    x, w = normal(2, 3, 5, 5), normal(4, 3, 3, 3)
+    y, _ = L.Conv(4, 3, bias=False).apply({"weight": w}, {}, L.Context(), jnp.asarray(x))
+    assert_close(y, reference.conv2d(x, w))
+
+
+@pytest.mark.parametrize("net", [every_layer(), PLAIN, timl.models.resnet18(), timl.models.lenet()], ids=repr)
+def test_nets_are_values(net):
+    copy = timl.Net.from_json(net.to_json())
+    assert copy == net and len({copy, net}) == 1 and copy != dataclasses.replace(net, conv_method="lax")
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        ([L.Conv(2, 9, name="wide")], "layer 'wide' .*larger than"),
+        ([L.Dense(3), L.MaxPool(2)], "layer 'maxpool1' .*takes images"),
+        ([L.Conv(2, 3), L.Add(inputs=["input", "conv1"])], "layer 'add1' .*one shape"),
+        ([L.Relu(), L.Relu(inputs=["input", "relu1"])], "takes one input"),
+        ([L.Relu(inputs="later"), L.Relu(name="later")], "reads 'later'"),
+        ([L.Relu(name="a"), L.Relu(name="a")], "name of its own"),
+        ([L.Conv(3, 1, groups=2)], "groups=2 must divide"),
+        ([L.Dropout(2)], "rate must be"),
+        ([L.Relu], "layer instances"),
+        ([], "at least one layer"),
+    ],
+)
+def test_a_mismatch_names_its_layer(layers, message):
+    with refuses(message):
+        timl.Net((2, 8, 8), layers)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"input_shape": [1], "layers": [{"type": "user.Nowhere"}]}', "'user.Nowhere' is unknown; define or import"),
+        ('{"input_shape": [1], "layers": [{"type": "Dense", "units": 3}]}', "units"),
+        ("[1, 2", "not a net's JSON"),
+    ],
+)
+def test_bad_json_is_refused(text, message):
+    with refuses(message):
+        timl.Net.from_json(text)
+
+
+def test_wrong_input_and_weights_are_named():
+    params, state = busy_weights(PLAIN)
+    with refuses(r"transpose them with \(0, 3, 1, 2\)"):
+        PLAIN.apply(params, state, normal(1, 9, 8, 2))
+    with refuses("layer 'dense1' needs params"):
+        PLAIN.apply(params | {"dense1": {}}, state, normal(1, 2, 9, 8))
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("lenet", 431_080),
+        ("cifar10_quick", 145_578),
+        ("cifar10_full", 89_578),
+        ("alexnet", 60_965_224),
+        ("resnet18", 11_689_512),
+        ("resnet50", 25_557_032),
+    ],
+)
+def test_famous_nets_have_their_published_sizes(name, parameters):
+    assert f"{parameters:,} parameters" in repr(getattr(timl.models, name)().summary())
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 8, 8), (3, 5, 90), (3, 224, 224)])
+def test_small_fits_any_image(shape):
+    assert timl.models.small(shape, 7).output_shape == (7,)
+
+
+def test_the_summary_counts_multiply_adds_and_escapes_names():
+    net = timl.Net((2, 5, 5), [L.Conv(4, 3, groups=2, name="<b>"), L.Dense(2)])
+    assert [row[-2:] for row in net.summary().rows] == [(40, 4 * 9 * 9), (74, 72)]
+    assert "&lt;b&gt;" in net._repr_html_() and "<b>" not in net._repr_html_()
+
+
+@pytest.mark.parametrize("net", [tiny_net(), timl.models.lenet(), timl.models.cifar10_quick()], ids=repr)
+def test_memory_is_ordered_as_the_allocator_levels(net):
+    training, testing, pooled = net.memory(32)
+    assert training > testing > pooled
+    assert testing >= 4 * 32 * sum(np.prod(shape) for shape in net.shapes.values())
