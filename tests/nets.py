@@ -59,3 +59,13 @@ def busy_weights(net, seed=0):
         ).astype(like.dtype)
 
     return jax.tree.map_with_path(draw, net.weight_shapes)
+
+
+def pytorch_named(params, state):
+    renamed = {"scale": "weight", "mean": "running_mean", "variance": "running_var"}
+    return {
+        f"{layer}.{renamed.get(part, part)}": array
+        for tree in (params, state)
+        for layer in tree
+        for part, array in tree[layer].items()
+    }

@@ -39,6 +39,8 @@ def test_eval_scores_only_the_held_out_part_of_the_folder_that_was_split(cli, di
     again = cli("eval", out, moved)
     assert (again["count"], again["accuracy"], again["loss"]) == (40, result["accuracy"], result["loss"])
     assert cli("eval", out, write_folder(tmp_path / "other", digits.test[:30]))["count"] == 30
+    cli("train", moved, "--net", out, "--out", tmp_path / "further.timl", "--epochs", 1)
+    assert timl.load(tmp_path / "further.timl").held_out == timl.load(out).held_out
     next(moved.rglob("*.png")).unlink()
     assert "has changed since it was split" in cli("eval", out, moved, fails=True)
     assert cli("eval", out, moved, "--all")["count"] == 199

@@ -55,6 +55,8 @@ def choice(name: str, value: Any, options: Iterable[Any]) -> None:
 
 def within(name: str, value: Any, low: float, high: float = math.inf) -> Any:
     """Refuse a concrete number outside [low, high]. A traced one becomes NaN there."""
+    if type(value) is float and low <= value <= high:  # the usual case, which an eager call should not pay for
+        return value
     if is_traced(value):
         return jnp.where((value >= low) & (value <= high), value, jnp.nan)
     if not isinstance(value, numbers.Real | jax.Array | np.ndarray) or (hasattr(value, "shape") and value.shape):

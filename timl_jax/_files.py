@@ -39,8 +39,8 @@ def reading(path: PathLike, what: str, *corruption: type[BaseException]) -> Iter
 def check_writable(path: PathLike) -> None:
     """Refuse a path that cannot be written, before the work that would fill it."""
     target = as_path(path).resolve()
-    if target.is_dir():
-        raise FileError(f"cannot write {path}: it is a folder")
+    if target.exists() and not target.is_file():
+        raise FileError(f"cannot write {path}: it is a {'folder' if target.is_dir() else 'device or a pipe'}")
     if not target.parent.is_dir():
         raise MissingFileError(f"cannot write {path}: the folder {target.parent} does not exist")
     if not os.access(target.parent, os.W_OK):
@@ -54,9 +54,12 @@ def replacing(path: PathLike) -> Iterator[Path]:
     target = as_path(path).resolve()
     temporary = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
+        temporary.touch()
+        mode = (target if target.exists() else temporary).stat().st_mode
         yield temporary
         with temporary.open("r+b") as file:
             os.fsync(file.fileno())
+        temporary.chmod(mode)  # a private file stays private, whatever the writer made
         temporary.replace(target)
     except TimlError:
         raise

@@ -128,6 +128,31 @@ def test_splits_share_one_class_list_and_a_class_may_be_called_train(tmp_path):
         timl.data.load(tmp_path / "val" / "train")
 
 
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (
+            ["seg_train/seg_train/a", "seg_train/seg_train/b", "seg_test/seg_test/b", "seg_pred/seg_pred"],
+            [[0, 1], None, [1]],
+        ),
+        (["training_set/a", "training_set/b", "test_set/a", "single_prediction"], [[0, 1], None, [0]]),
+        (["train/a", "train/b", "test"], [[0, 1], None, None]),
+        (["bus", "train/steam", "train/diesel"], [[0, 1, 1], None, None]),
+        (["train/a", "dev/a"], "cannot tell the splits"),
+        (["train/a", "val/a", "valid/a"], "cannot tell the splits"),
+        (["train", "test"], "no class folders"),
+    ],
+)
+def test_split_folders_under_other_names(tmp_path, names, expected):
+    for name in names:
+        save(tmp_path / name / "1.png")
+    if isinstance(expected, str):
+        with refuses(expected):
+            timl.data.load(tmp_path)
+    else:
+        assert [each and each.labels.tolist() for each in timl.data.load(tmp_path)] == expected
+
+
 def test_mixed_sizes_and_channels(tmp_path):
     save(tmp_path / "a/1.png", mode="L")
     assert timl.data.load(tmp_path).train.image_shape == (1, 24, 32)

@@ -12,7 +12,8 @@ HEADER = 'input: "data" input_shape { dim: 1 dim: 2 dim: 6 dim: 6 }\n'
 RESIDUAL = f"""{HEADER}
 layer {{ name: "fork" type: "Split" bottom: "data" top: "a" top: "b" }}  # a comment
 layer {{ name: "conv" type: "Convolution" bottom: "a" top: "c"
-        convolution_param {{ num_output: 2 kernel_size: 3 pad: 1 group: 2 bias_term: false weight_filler {{ value: 3 }} }} }}
+        convolution_param {{ num_output: 2 kernel_size: 3 pad: 1 group: 2 bias_term: false
+                             weight_filler {{ value: 3 }} }} }}
 layer {{ name: "norm" type: "BatchNorm" bottom: "c" top: "c" }}
 layer {{ name: "scale" type: "Scale" bottom: "c" top: "c" scale_param {{ bias_term: true }} }}
 layer {{ name: "prelu" type: "PReLU" bottom: "c" top: "c" }}

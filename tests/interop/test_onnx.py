@@ -8,7 +8,7 @@ import safetensors.numpy
 
 import timl_jax as timl
 from tests.helpers import assert_close, refuses
-from tests.nets import Gate, busy_weights, every_layer
+from tests.nets import Gate, busy_weights, every_layer, pytorch_named
 from timl_jax.data import Transform
 
 
@@ -58,13 +58,7 @@ def test_a_users_layer_is_refused_by_name(tmp_path):
 
 def test_resnet_weights_load_under_pytorchs_names(tmp_path):
     path, (params, state) = tmp_path / "model.safetensors", busy_weights(timl.models.resnet18(num_classes=7))
-    renamed = {"scale": "weight", "mean": "running_mean", "variance": "running_var"}
-    tensors = {
-        f"{layer}.{renamed.get(part, part)}": array
-        for tree in (params, state)
-        for layer in tree
-        for part, array in tree[layer].items()
-    }
+    tensors = pytorch_named(params, state)
     assert {"layer2.0.downsample.1.running_var", "layer4.1.conv2.weight", "fc.bias"} < set(tensors)
     safetensors.numpy.save_file(tensors | {"bn1.num_batches_tracked": np.array(3)}, path)
     model = timl.models.resnet18(num_classes=7, weights=path)

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import os
 from pathlib import Path
 
 import chex
@@ -86,6 +87,18 @@ def test_a_saved_model_is_the_same_model(model, tmp_path):
     assert jax.tree.structure(loaded) == jax.tree.structure(model)
     chex.assert_trees_all_equal(*jax.device_get((loaded, model)))
     assert jax.tree.leaves(loaded)[0].devices() == {jax.devices("cpu")[2]}
+
+
+def test_saving_keeps_permissions_and_replaces_only_files(model, tmp_path):
+    (tmp_path / "plain").touch()
+    timl.save(path := tmp_path / "a.timl", model)
+    assert path.stat().st_mode == (tmp_path / "plain").stat().st_mode
+    path.chmod(0o640)
+    timl.save(path, model)
+    assert path.stat().st_mode & 0o777 == 0o640
+    os.mkfifo(tmp_path / "pipe")
+    with refuses("a device or a pipe", OSError):
+        timl.save(tmp_path / "pipe", model)
 
 
 def test_bfloat16_transposed_arrays_odd_names_and_a_users_layer_round_trip(tmp_path):

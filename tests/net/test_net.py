@@ -64,6 +64,16 @@ def test_every_built_in_layer_has_true_shapes_and_gradients():
         )
 
 
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_sharded_batch_gives_the_same_gradients(axis_type):
+    net, x, labels = tiny_net(), normal(8, 1, 8, 8), np.arange(8)
+    params, state = busy_weights(net)
+    gradient = jax.jit(jax.grad(lambda params, x, y: timl.cross_entropy(net.apply(params, state, x, train=True)[0], y)))
+    expected = gradient(params, x, labels)
+    with jax.set_mesh(jax.make_mesh((4,), ("batch",), axis_types=(axis_type,))):
+        assert_close(gradient(params, *jax.device_put((x, labels), jax.P("batch"))), expected)
+
+
 def test_batch_norm_trains_on_real_examples_and_tests_on_running_statistics():
     net, x = timl.Net((2, 3, 3), [L.BatchNorm(momentum=0.75)]), 3 + normal(5, 2, 3, 3)
     params, state = net.init(KEY)
@@ -162,8 +172,9 @@ def test_the_summary_counts_multiply_adds_and_escapes_names():
     assert "&lt;b&gt;" in net._repr_html_() and "<b>" not in net._repr_html_()
 
 
-@pytest.mark.parametrize("net", [tiny_net(), timl.models.lenet(), timl.models.cifar10_quick()], ids=repr)
+@pytest.mark.parametrize("net", [tiny_net(), timl.models.lenet(), timl.models.small(), timl.models.vgg()], ids=repr)
 def test_memory_is_ordered_as_the_allocator_levels(net):
     training, testing, pooled = net.memory(32)
     assert training > testing > pooled
-    assert testing >= 4 * 32 * sum(np.prod(shape) for shape in net.shapes.values())
+    feature_maps = [net.shapes[layer.name] for layer in net.layers if not isinstance(layer, L.Relu | L.Dropout)]
+    assert testing >= 4 * 32 * sum(map(np.prod, feature_maps))

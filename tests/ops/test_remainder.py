@@ -64,12 +64,23 @@ def test_a_million_floats_across_the_whole_range_are_exact(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-def test_moderate_quotients_which_take_the_quick_path_are_exact(dtype):
+@pytest.mark.parametrize("bits", [17, 44])
+def test_moderate_quotients_which_take_fewer_steps_are_exact(dtype, bits):
     x, divisor = normal_numbers(dtype, 300_000, 2), normal_numbers(dtype, 300_000, 3)
     with np.errstate(over="ignore"):
-        x[::3] = (divisor.astype(float) * np.random.default_rng(4).integers(-(2**27), 2**27, len(x)))[::3].astype(dtype)
-    moderate = np.abs(x.astype(float) / divisor.astype(float)) < 2**27.9
+        x[::3] = (divisor.astype(float) * np.random.default_rng(4).integers(-(2**bits), 2**bits, len(x)))[::3].astype(
+            dtype
+        )
+    moderate = np.abs(x.astype(float) / divisor.astype(float)) <= 2**bits
     assert_exact(timl.remainder(x[moderate], divisor[moderate]), x[moderate], divisor[moderate])
+
+
+def test_quotients_at_the_edge_of_each_number_of_steps_are_exact():
+    rng = np.random.default_rng(6)
+    for bits in np.repeat([26.9, 27.1, 53.9, 54.1], 100):
+        divisor = rng.uniform(1, 2, 1).astype("f")
+        x = (divisor * rng.choice([-1, 1]) * 2**bits).astype("f")
+        assert_exact(timl.remainder(x, divisor), x, divisor)
 
 
 def integers(dtype, count, seed):

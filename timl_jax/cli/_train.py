@@ -32,7 +32,9 @@ def train(arguments: Namespace) -> Result:
     part, scored, record = "test" if test else "validation", test or validation, None
     assert dataset is not None
     if scored is None:
-        dataset, scored, record = HeldOut.split(dataset, seed=arguments.seed)
+        # A model that is trained further keeps its split, or it would be scored on images that it has seen.
+        seed = model.held_out.seed if model.held_out else arguments.seed
+        dataset, scored, record = HeldOut.split(dataset, seed=seed)
         part = "held-out"
         print(f"no test split: holding out {len(scored):,} images, a seeded, stratified fifth", file=sys.stderr)
     model.check_images(scored.images)

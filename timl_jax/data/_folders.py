@@ -1,6 +1,8 @@
 """Trees of class folders."""
 
 import contextlib
+import itertools
+import re
 import unicodedata
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import numpy as np
 
 from timl_jax import _checks
 from timl_jax._checks import IntOrPair, Shape
+from timl_jax._display import listing
 from timl_jax._errors import ArgumentError, FormatError, MissingFileError
 from timl_jax._files import PathLike, as_path
 from timl_jax.data._cache import cached
@@ -74,27 +77,36 @@ def _find(root: Path) -> dict[str, list[tuple[str, Path]]]:
     )
     if not files:
         raise MissingFileError(f"{root} holds no data set: no class folders of images, no IDX and no CIFAR files")
-    files = [(parts, path) for parts, path in files if len(parts) > 1]
+    files = _unwrapped([(parts, path) for parts, path in files if len(parts) > 1])
     if not files:
         raise FormatError(f"{root} has images but no class folders; put each class in a folder of its own")
-    # Unpacking an archive often leaves one folder around everything.
+    tops = {top: list(group) for top, group in itertools.groupby(files, lambda file: file[0][0])}
+    nested = {top: [(parts[1:], path) for parts, path in tops[top] if len(parts) > 2] for top in tops if _split(top)}
+    nested = {top: _unwrapped(group) for top, group in nested.items() if group}
+    only_splits = all(map(_split, tops))
+    if only_splits and not nested and len(tops) > 1:
+        raise FormatError(f"the splits in {root} have no class folders; put each class in a folder of its own")
+    # One folder called "train" among others that hold images is a class, like "bus".
+    among_classes = any(len(parts) == 2 for top in tops if not _split(top) for parts, _ in tops[top])
+    if not nested or (len(nested) == 1 and among_classes):
+        return {"train": [(parts[0], path) for parts, path in files]}
+    if (len(nested) == 1 and not only_splits) or len(set(map(_split, nested))) < len(nested):
+        raise FormatError(f"cannot tell the splits of {root} from {listing(list(tops))}; name them train, val and test")
+    return {_split(top): [(parts[0], path) for parts, path in group] for top, group in nested.items()}
+
+
+def _split(folder: str) -> str:
+    """Name the split that a folder such as "Train", "seg_test" or "val2017" holds, or give ""."""
+    return next((_SPLITS[word] for word in re.findall("[a-z]+", folder.lower()) if word in _SPLITS), "")
+
+
+def _unwrapped(files: list[tuple[tuple[str, ...], Path]]) -> list[tuple[tuple[str, ...], Path]]:
+    """Step into the one folder that unpacking an archive leaves around everything."""
     while len({parts[0] for parts, _ in files}) == 1 and min(len(parts) for parts, _ in files) > 2:
         if files[0][0][0].lower() in _SPLITS:
             break
         files = [(parts[1:], path) for parts, path in files]
-    split_files = [(parts, path) for parts, path in files if parts[0].lower() in _SPLITS and len(parts) > 2]
-    if not split_files:
-        if len(tops := {parts[0].lower() for parts, _ in files}) > 1 and tops <= set(_SPLITS):
-            raise FormatError(f"the splits in {root} have no class folders; put each class in a folder of its own")
-        return {"train": [(parts[0], path) for parts, path in files]}
-    splits: dict[str, list[tuple[str, Path]]] = {}
-    folders: dict[str, str] = {}
-    for parts, path in split_files:
-        split = _SPLITS[parts[0].lower()]
-        if folders.setdefault(split, parts[0]) != parts[0]:
-            raise FormatError(f"{root} has both {folders[split]} and {parts[0]}; keep one")
-        splits.setdefault(split, []).append((parts[1], path))
-    return splits
+    return files
 
 
 def _image_shape(paths: list[Path], size: _checks.Pair | None, channels: int | None) -> Shape:

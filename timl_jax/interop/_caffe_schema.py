@@ -16,32 +16,15 @@ from timl_jax._files import PathLike, reading
 
 # The old format's layer types that are supported, under their new names, and then the rest.
 OLD_TYPES = {
-    name.upper() if name in ("ReLU", "TanH", "LRN", "BNLL") else re.sub(r"\B(?=[A-Z][a-z])", "_", name).upper(): name
-    for name in [
-        "Accuracy",
-        "BNLL",
-        "Concat",
-        "Convolution",
-        "Data",
-        "Deconvolution",
-        "Dropout",
-        "Eltwise",
-        "EuclideanLoss",
-        "Flatten",
-        "HDF5Data",
-        "ImageData",
-        "InnerProduct",
-        "LRN",
-        "MemoryData",
-        "Pooling",
-        "ReLU",
-        "Sigmoid",
-        "Silence",
-        "Softmax",
-        "Split",
-        "TanH",
-    ]
-} | {"SOFTMAX_LOSS": "SoftmaxWithLoss"}
+    **{name.upper(): name for name in "Accuracy BNLL Concat Convolution Data Deconvolution Dropout Eltwise".split()},
+    **{name.upper(): name for name in "Flatten LRN Pooling ReLU Sigmoid Silence Softmax Split TanH".split()},
+    "EUCLIDEAN_LOSS": "EuclideanLoss",
+    "HDF5_DATA": "HDF5Data",
+    "IMAGE_DATA": "ImageData",
+    "INNER_PRODUCT": "InnerProduct",
+    "MEMORY_DATA": "MemoryData",
+    "SOFTMAX_LOSS": "SoftmaxWithLoss",
+}
 _OTHER_OLD_TYPES = (
     "ABSVAL|ARGMAX|CONTRASTIVE_LOSS|DUMMY_DATA|EXP|HDF5_OUTPUT|HINGE_LOSS|IM2COL|INFOGAIN_LOSS|"
     "MULTINOMIAL_LOGISTIC_LOSS|MVN|POWER|SIGMOID_CROSS_ENTROPY_LOSS|SLICE|THRESHOLD|WINDOW_DATA"
@@ -58,30 +41,35 @@ _LAYER = """name:string bottom:string* top:string* include:Rule* exclude:Rule* l
 
 _MESSAGES = {
     "Shape": "dim:int64*#1",
-    "Blob": "num:int32#1 channels:int32#2 height:int32#3 width:int32#4 data:float*#5 shape:Shape#7 double_data:double*#8",
+    "Blob": "num:int32#1 channels:int32#2 height:int32#3 width:int32#4 data:float*#5 shape:Shape#7 "
+    "double_data:double*#8",
     "OldWeights": "name:string#4 blobs:Blob*#6",
     "NewWeights": "name:string#1 blobs:Blob*#7",
     "Weights": "layers:OldWeights*#2 layer:NewWeights*#100",
     "Net": "name:string input:string* input_dim:int32* input_shape:Shape* force_backward:bool debug_info:bool "
     "state:Rule layers:OldLayer* layer:Layer*",
-    "OldLayer": f"{_LAYER} type:NONE|{'|'.join(OLD_TYPES)}|{_OTHER_OLD_TYPES} blobs_lr:float* weight_decay:float* param:string*",
+    "OldLayer": f"{_LAYER} type:NONE|{'|'.join(OLD_TYPES)}|{_OTHER_OLD_TYPES} "
+    "blobs_lr:float* weight_decay:float* param:string*",
     "Layer": f"{_LAYER} type:string phase:TRAIN|TEST param:Param* propagate_down:bool* input_param:Input "
     "batch_norm_param:BatchNorm scale_param:Scale prelu_param:PRelu flatten_param:Flatten",
     "Rule": "phase:TRAIN|TEST",
     "Param": "name:string lr_mult:float decay_mult:float",
     "Input": "shape:Shape*",
-    "Transform": "scale:float=1 mirror:bool crop_size:uint32 mean_file:string mean_value:float* force_color:bool force_gray:bool",
+    "Transform": "scale:float=1 mirror:bool crop_size:uint32 mean_file:string mean_value:float* "
+    "force_color:bool force_gray:bool",
     "Source": "source:string batch_size:uint32 backend:LEVELDB|LMDB rand_skip:uint32 prefetch:uint32 shuffle:bool "
     "root_folder:string new_height:uint32 new_width:uint32 is_color:bool=true channels:uint32 height:uint32 "
     "width:uint32 scale:float=1 mean_file:string crop_size:uint32 mirror:bool",
     "Score": "top_k:uint32 ignore_label:int32 normalize:bool normalization:FULL|VALID|BATCH_SIZE|NONE",
     "Filler": "type:string=constant value:double min:double max:double=1 mean:double std:double=1 sparse:int32=-1 "
     "variance_norm:FAN_IN|FAN_OUT|AVERAGE",
-    "Convolution": f"{_WEIGHTED} {_SIDES} {_ENGINE} kernel_size:uint32* stride:uint32* pad:uint32* dilation:uint32* group:uint32=1",
+    "Convolution": f"{_WEIGHTED} {_SIDES} {_ENGINE} kernel_size:uint32* stride:uint32* pad:uint32* "
+    "dilation:uint32* group:uint32=1",
     "InnerProduct": f"{_WEIGHTED} transpose:bool",
     "Pooling": f"{_SIDES} {_ENGINE} pool:MAX|AVE|STOCHASTIC kernel_size:uint32* stride:uint32* pad:uint32* "
     "global_pooling:bool round_mode:CEIL|FLOOR",
-    "Lrn": f"{_ENGINE} local_size:uint32=5 alpha:double=1 beta:double=0.75 k:double=1 norm_region:ACROSS_CHANNELS|WITHIN_CHANNEL",
+    "Lrn": f"{_ENGINE} local_size:uint32=5 alpha:double=1 beta:double=0.75 k:double=1 "
+    "norm_region:ACROSS_CHANNELS|WITHIN_CHANNEL",
     "Dropout": "dropout_ratio:double=0.5",
     "Relu": f"{_ENGINE} negative_slope:double",
     "PRelu": "filler:Filler channel_shared:bool",

@@ -109,10 +109,10 @@ class Model:
                 return jax.tree.map(lambda y: y[0], self.predict(images[None]))
             self.check_images(images)
         parts = [
-            jax.tree.map(lambda y, count=len(rows): np.asarray(y)[:count], _predict(self, padded(images[rows], size)))
+            jax.device_get(_predict(self, padded(images[rows], size)))
             for rows, size in self._batches(len(images), batch_size)
         ]
-        return jax.tree.map(lambda *each: np.concatenate(each), *parts)
+        return jax.tree.map(lambda *each: np.concatenate(each)[: len(images)], *parts)
 
     def evaluate(
         self, data: Dataset, *, cost: Cost = None, top_n: int = 5, batch_size: int | None = None

@@ -47,6 +47,10 @@ def wire(layers: Sequence[Layer]) -> tuple[Layer, ...]:
                 )
         options = {field.name: freeze(getattr(layer, field.name)) for field in dataclasses.fields(layer) if field.init}
         options.update(name=name, inputs=tuple(inputs))
+        try:
+            hash(tuple(options.values()))
+        except TypeError as error:
+            raise DTypeError(f"layer {name!r} needs hashable fields, such as numbers and tuples: {error}") from None
         wired[name] = dataclasses.replace(layer, **options)
     return tuple(wired.values())
 

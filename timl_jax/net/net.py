@@ -18,6 +18,7 @@ from timl_jax._checks import Shape
 from timl_jax._display import Table, dimensions, listing
 from timl_jax._errors import ArgumentError
 from timl_jax.layers import Context, Layer, Linear, Softmax
+from timl_jax.layers._activations import IN_PLACE
 from timl_jax.layers._contract import Arrays
 from timl_jax.net import graph, serialize
 from timl_jax.net.run import run
@@ -164,11 +165,14 @@ class Net:
         self, params: Arrays, state: Arrays, x: ArrayLike, *, train: bool = False, key: PRNGKeyArray | None = None
     ) -> dict[str, Array]:
         """Give every layer's output by name, in the net's order."""
-        outputs = _call(self, _Options(train), True, params, state, x, key, None, {})[0]
+        outputs = _call(self, _Options(train, reorder=False), True, params, state, x, key, None, {})[0]
         return {layer.name: outputs[layer.name] for layer in self.layers}
 
     def memory(self, batch_size: int) -> Memory:
-        """Compile a gradient, a test run that keeps every activation, and one that does not, and give their bytes."""
+        """Compile a gradient, a test run that keeps every feature map, and one that does not, and give their bytes.
+
+        As in Caffe, an activation overwrites the feature map that it reads.
+        """
         x = jax.ShapeDtypeStruct((_checks.integer("batch_size", batch_size), *self.input_shape), jnp.float32)
 
         def loss(*arguments: Any) -> Any:
@@ -176,8 +180,12 @@ class Net:
             return sum(jnp.square(output).sum() for output in jax.tree.leaves(outputs))
 
         def keeping(*arguments: Any) -> Any:
-            # Moving the batch back to the end cancels the transposes, and so the copies, that `activations` adds.
-            return [jnp.moveaxis(y, 0, -1) for y in self.activations(*arguments).values()]
+            outputs = _call(self, _Options(train=False), True, *arguments, None, None, {})[0]
+            for name, readers in graph.readers(self.layers).items():
+                if len(readers) == 1 and isinstance(readers[0], IN_PLACE):
+                    outputs.pop(name, None)
+            # Moving the batch back to the end cancels the transposes, and so the copies, at the net's edge.
+            return [jnp.moveaxis(y, 0, -1) for y in outputs.values()]
 
         def measure(fn: Any) -> int:
             used: Any = jax.jit(fn, keep_unused=True).lower(*self.weight_shapes, x).compile().memory_analysis()
@@ -236,6 +244,7 @@ class _Options(NamedTuple):
     axis_name: Hashable | None = None
     compute_dtype: DTypeLike | None = None
     frozen: frozenset[str] = frozenset()
+    reorder: bool = True
 
 
 def _size(tree: Any) -> int:
@@ -278,7 +287,7 @@ def _call(
     dtype = x.dtype if options.compute_dtype is None else jnp.dtype(options.compute_dtype)
     _checks.choice("compute_dtype", dtype.name, ("bfloat16", "float16", "float32", "float64"))
     context = Context(options.train, key, mask, options.axis_name, dtype, net.conv_method)
-    reorder = not (every or perturb)
+    reorder = options.reorder and not perturb
     outputs, state = run(
         net.layers, net.shapes, params, state, x.astype(dtype), context, options.frozen, perturb, reorder
     )

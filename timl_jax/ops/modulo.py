@@ -4,6 +4,7 @@
 values at the speed of a copy.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +16,8 @@ from timl_jax import _checks
 
 Binary = Callable[[jax.Array, jax.Array], jax.Array]
 
-# A 24-bit divisor times a quotient below this is exact in float64's 53 bits.
-_QUICK_QUOTIENT = 2.0**28
+# A 24-bit divisor times 28 bits of quotient is exact in float64, and a float32 quotient has at most 254 bits.
+_STEP_BITS, _ALL_STEPS = 27, 10
 
 
 def of_integers(x: jax.Array, divisor: jax.Array) -> jax.Array:
@@ -35,24 +36,28 @@ def of_integers(x: jax.Array, divisor: jax.Array) -> jax.Array:
 def of_floats(x: jax.Array, divisor: jax.Array) -> jax.Array:
     """Floor-divide floats or integers by floats. The result has the divisor's dtype."""
     wide = _checks.widened(divisor)
-    size = jnp.abs(wide)
 
-    def general() -> jax.Array:
-        return _distance(x, size, (x < 0) != (wide < 0))
+    def signed(distance: jax.Array) -> jax.Array:
+        # Rounding may reach the divisor itself, which is outside the range of a remainder.
+        below = jnp.where(jnp.isinf(divisor), jnp.inf, _previous(jnp.abs(divisor)))
+        distance = distance.astype(divisor.dtype)
+        return jnp.copysign(jnp.where(distance > below, below, distance), divisor)
 
-    def quick() -> jax.Array:
-        return _in_float64(_quick_distance, x, wide)
+    def by_fmod() -> jax.Array:
+        return signed(_fmod_distance(x, jnp.abs(wide), (x < 0) != (wide < 0)))
 
-    def quick_if_possible() -> jax.Array:
-        too_large = jnp.abs(x.astype(wide.dtype)) / _QUICK_QUOTIENT >= size
-        return lax.cond(too_large.any() | jnp.isinf(size).any(), general, quick)
+    def by_steps(steps: int) -> Callable[[], jax.Array]:
+        return lambda: signed(_in_float64(functools.partial(_stepped_distance, steps), x, wide))
 
-    narrow = max(x.dtype.itemsize, divisor.dtype.itemsize) < 8
-    distance = lax.platform_dependent(cpu=quick_if_possible, default=general) if narrow else general()
-    # Rounding may reach the divisor itself, which is outside the range of a remainder.
-    below = jnp.where(jnp.isinf(divisor), jnp.inf, _previous(jnp.abs(divisor)))
-    distance = distance.astype(divisor.dtype)
-    return jnp.copysign(jnp.where(distance > below, below, distance), divisor)
+    def in_float64() -> jax.Array:
+        # A sum of squares bounds every quotient, in one quick pass that does not drop NaN as a maximum would.
+        bound = jnp.square(_checks.widened(x) / wide).sum()
+        tier = 2 - (bound < 4.0**_STEP_BITS).astype(int) - (bound < 16.0**_STEP_BITS)
+        return lax.switch(tier, [by_steps(steps) for steps in (1, 2, _ALL_STEPS)])
+
+    if max(x.dtype.itemsize, divisor.dtype.itemsize) == 8:
+        return by_fmod()
+    return lax.platform_dependent(cpu=in_float64, default=by_fmod)
 
 
 @of_floats.defjvp
@@ -78,14 +83,19 @@ def _in_float64(fn: Binary, x: jax.Array, divisor: jax.Array) -> jax.Array:
         return fn(x.astype(jnp.float64), divisor.astype(jnp.float64)).astype(divisor.dtype)
 
 
-def _quick_distance(x: jax.Array, divisor: jax.Array) -> jax.Array:
-    """Return the remainder's magnitude. The rounded quotient leaves an exact rest within one divisor of zero."""
-    x, size = x * jnp.sign(divisor), jnp.abs(divisor)
-    rest = x - lax.round(x * (1 / size), lax.RoundingMethod.TO_NEAREST_EVEN) * size
+def _stepped_distance(steps: int, x: jax.Array, divisor: jax.Array) -> jax.Array:
+    """Return the remainder's magnitude by long division, each step of which is exact."""
+    rest, size = x * jnp.sign(divisor), jnp.abs(divisor)
+    finite = jnp.where(jnp.isinf(size), 0, size)
+    for steps_left in reversed(range(steps)):
+        quotient = rest * (1 / size)
+        if steps_left:
+            quotient = lax.reduce_precision(quotient, 11, _STEP_BITS)
+        rest -= lax.round(quotient, lax.RoundingMethod.TO_NEAREST_EVEN) * finite
     return jnp.where(rest < 0, rest + size, rest)
 
 
-def _distance(x: jax.Array, size: jax.Array, opposite: jax.Array) -> jax.Array:
+def _fmod_distance(x: jax.Array, size: jax.Array, opposite: jax.Array) -> jax.Array:
     """Return the remainder's magnitude by `fmod`, for any quotient, where the signs are `opposite` or not."""
     dtype = size.dtype
     if not _checks.is_float(x):

@@ -128,7 +128,8 @@ class Feed:
         for batch in map(self.check, itertools.islice(batches, self.source.steps - start)):
             if len(batch) > self.source.batch_size or batch.images.dtype != self.data.images.dtype:
                 raise ArgumentError(
-                    f"the first batches had up to {self.source.batch_size} {self.data.images.dtype} images, but a later one is {batch!r}"
+                    f"the first batches had up to {self.source.batch_size} {self.data.images.dtype} images, "
+                    f"but a later one is {batch!r}"
                 )
             rows = np.where(np.arange(self.width) < len(batch), 0, -1).astype(np.int32)
             count += 1

@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 import optax
 
+from timl_jax import _checks
 from timl_jax._display import listing
 from timl_jax._errors import ArgumentError, DTypeError
 from timl_jax.data import Dataset, Transform
@@ -19,8 +20,6 @@ from timl_jax.model.objective import Objective
 from timl_jax.net.net import Net
 
 ClassWeight = Sequence[float] | Mapping[str, float] | Literal["balanced"] | None
-
-_AUGMENTATION = ("crop", "padding", "mirror")
 
 
 def prepare(
@@ -41,7 +40,8 @@ def prepare(
     ):
         given = model.transform
     elif model.params is not None and not normalises:
-        given = dataclasses.replace(model.transform, **{name: getattr(given, name) for name in _AUGMENTATION})
+        asked = {name: value for name, value in given.to_dict().items() if value != getattr(Transform(), name)}
+        given = dataclasses.replace(model.transform, **asked)
     else:
         given = _fitted(given, net, data, normalises)
     names, classifier = model.class_names, objective.classifies(net, data.labels)
@@ -51,7 +51,8 @@ def prepare(
         classes = net.output_shape[0]
         if len(data.class_names) > classes:
             raise ArgumentError(
-                f"the data has {len(data.class_names)} classes, but the net has {classes} outputs; build it with num_classes={len(data.class_names)}"
+                f"the data has {len(data.class_names)} classes, but the net has {classes} outputs; "
+                f"build it with num_classes={len(data.class_names)}"
             )
         names = (*data.class_names, *(f"unused {place}" for place in range(len(data.class_names), classes)))
     fields = {"class_names": names, "classifier": classifier, "ignore_label": objective.ignore_label}
@@ -76,19 +77,34 @@ def _fitted(transform: Transform, net: Net, data: Dataset, normalises: bool) -> 
     return dataclasses.replace(transform, **changes)
 
 
-def default_learning_rate(model: Model) -> float:
-    """Choose the peak rate: gentle for weights that are trained already, and lower the wider the layers are."""
-    shapes = jax.tree.leaves(model.net.weight_shapes[0])
-    fan_in = max((math.prod(leaf.shape[1:]) for leaf in shapes), default=1)
-    return 5e-4 if model.params is not None else min(3e-3, 0.1 / math.sqrt(fan_in))
+class Recipe(NamedTuple):
+    """The default optimiser's settings. The layer `head`, if any, learns ten times as fast."""
+
+    learning_rate: float
+    steps: int
+    head: str | None = None
+
+    @classmethod
+    def choose(cls, model: Model, learning_rate: float | None, steps: int) -> "Recipe":
+        """Go gently on trained weights but for the last layer, and on a new net the gentler the wider it is."""
+        params = model.net.weight_shapes[0]
+        if learning_rate is not None:
+            return cls(float(_checks.within("learning_rate", learning_rate, 0)), steps)
+        if model.params is not None:
+            return cls(5e-4, steps, next((each.name for each in model.net.layers[::-1] if each.name in params), None))
+        fan_in = max((math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(params)), default=1)
+        return cls(min(3e-3, 0.1 / math.sqrt(fan_in)), steps)
 
 
 @functools.lru_cache(maxsize=32)  # the same optimiser object lets a second run skip compiling
-def default_optimizer(learning_rate: float, steps: int) -> optax.GradientTransformation:
+def default_optimizer(recipe: Recipe) -> optax.GradientTransformation:
     """Make AdamW with a short warm-up and a cosine decay to zero. Biases and scales are not decayed."""
-    warm_up = steps // 10
-    schedule = optax.warmup_cosine_decay_schedule(learning_rate / 25, learning_rate, warm_up, steps)
-    return optax.adamw(schedule, weight_decay=0.05, mask=lambda params: jax.tree.map(lambda p: p.ndim > 1, params))
+    rate, steps, head = recipe
+    schedule = optax.warmup_cosine_decay_schedule(rate / 25, rate, steps // 10, steps)
+    return optax.chain(
+        optax.adamw(schedule, weight_decay=0.05, mask=lambda params: jax.tree.map(lambda p: p.ndim > 1, params)),
+        optax.masked(optax.scale(10), lambda params: {name: name == head for name in params}),
+    )
 
 
 def class_weights(class_weight: ClassWeight, model: Model, data: Any) -> Sequence[float] | None:

@@ -97,11 +97,10 @@ def fit(
     model, transform = defaults.prepare(net_or_model, source.sample, transform, objective)
     feed = Feed(source, model, objective, placement, seed)
     validation = None if validation is None else model.checked_data(validation, objective)
-    schedule = None
+    recipe = None
     if optimizer is None:
-        rate = defaults.default_learning_rate(model) if learning_rate is None else learning_rate
-        schedule = float(_checks.within("learning_rate", rate, 0)), epochs * source.steps
-        optimizer = defaults.default_optimizer(*schedule)
+        recipe = defaults.Recipe.choose(model, learning_rate, epochs * source.steps)
+        optimizer = defaults.default_optimizer(recipe)
     step = make_train_step(
         model.net,
         optimizer,
@@ -114,7 +113,7 @@ def fit(
     step = dataclasses.replace(step, objective=dataclasses.replace(objective, class_weight=step.objective.class_weight))
     file = done = None
     if checkpoint is not None:
-        settings = _settings(step, feed) | {"(learning rate, steps)": schedule, "keep_best": keep_best}
+        settings = _settings(step, feed) | {"learning rate, step count and head": recipe, "keep_best": keep_best}
         file = Checkpoint(checkpoint, model, epochs, settings)
         done = file.open(optimizer, resume, overwrite)
         model = file.model

@@ -59,10 +59,9 @@ class Run:
                     if self.callback is not None and self.callback(self._current(), copy.deepcopy(history)):
                         break
         except KeyboardInterrupt:
-            if self.progress.state.step.is_deleted():  # a second Ctrl-C cut into a call
-                raise
             history.interrupted = True
-            self._save()
+            with contextlib.suppress(KeyboardInterrupt), _deferred_interrupt():
+                self._save()
             print(f"interrupted after step {len(history.step_loss)} of {total}", file=sys.stderr)
         return self._current(self.progress.best), history
 
@@ -139,19 +138,14 @@ class Run:
 
 @contextlib.contextmanager
 def _deferred_interrupt() -> Iterator[None]:
-    """Hold one Ctrl-C back until the block ends. A second goes through at once."""
+    """Hold Ctrl-C back until the block ends."""
     main = threading.current_thread() is threading.main_thread()
     previous = signal.getsignal(signal.SIGINT)
     if not main or not callable(previous):
         yield
         return
     held = []
-
-    def hold(*arguments: Any) -> None:
-        held.append(arguments)
-        signal.signal(signal.SIGINT, previous)
-
-    signal.signal(signal.SIGINT, hold)
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
     try:
         yield
     finally:

@@ -1,0 +1,47 @@
+import functools
+import re
+import shlex
+from pathlib import Path
+
+import jax
+import pytest
+import safetensors.numpy
+
+import timl_jax as timl
+from tests.helpers import write_folder
+from tests.interop.test_caffe import BLOBS, RESIDUAL, caffemodel
+from tests.nets import busy_weights, pytorch_named
+
+ROOT = Path(__file__).parents[1]
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```" in page.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_example_runs(page, tmp_path, monkeypatch, digits, cli):
+    monkeypatch.chdir(tmp_path)
+    write_folder(tmp_path / "photos", digits.test[:24], ["cat", "dog"] * 5)
+    if page.name == "interop.md":
+        Path("deploy.prototxt").write_text(RESIDUAL)
+        Path("net.caffemodel").write_bytes(caffemodel(BLOBS))
+        safetensors.numpy.save_file(pytorch_named(*busy_weights(timl.models.resnet18())), "model.safetensors")
+    blocks, names = re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL), {"__name__": __name__}
+    assert {language for language, _ in blocks} <= {"python", "sh"}
+    for language, code in blocks:
+        if language == "python":
+            with jax.numpy_rank_promotion("allow"):
+                exec(compile(code, page.name, "exec"), names)
+        for command in re.findall(r"(?:^|&& )timl (.*)", code, re.MULTILINE):
+            assert cli(*shlex.split(command))
+
+
+def test_every_name_in_the_source_table_exists():
+    table = (ROOT / "docs" / "timl-and-aclnn.md").read_text()
+    assert len(set(re.findall(r"`(timlUtil\w+)`", table))) == 75 and len(set(re.findall(r"`(aclnn\w+)`", table))) == 6
+    for name in re.findall(r"`timl\.([\w.]+)`", table):
+        assert callable(functools.reduce(getattr, name.split("."), timl)), name
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
