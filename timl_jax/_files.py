@@ -3,13 +3,16 @@
 import contextlib
 import glob
 import os
-import secrets
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from timl_jax._errors import DTypeError, FileError, FormatError, MissingFileError, TimlError
 
 PathLike = str | os.PathLike[str]
+
+_PARTIAL = ".partial"
 
 
 def as_path(path: PathLike) -> Path:
@@ -52,25 +55,28 @@ def replacing(path: PathLike) -> Iterator[Path]:
     """Give a temporary path to write, and move it over `path` once it is whole and on the disk."""
     check_writable(path)
     target = as_path(path).resolve()
-    temporary = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
-        temporary.touch()
-        mode = (target if target.exists() else temporary).stat().st_mode
-        yield temporary
-        with temporary.open("r+b") as file:
-            os.fsync(file.fileno())
-        temporary.chmod(mode)  # a private file stays private, whatever the writer made
-        temporary.replace(target)
+        # A folder, since some writers make temporary files of their own beside the one that they are given.
+        with tempfile.TemporaryDirectory(_PARTIAL, _prefix(target), target.parent) as folder:
+            (temporary := Path(folder, "file")).touch()
+            mode = (target if target.exists() else temporary).stat().st_mode
+            yield temporary
+            with temporary.open("r+b") as file:
+                os.fsync(file.fileno())
+            temporary.chmod(mode)
+            temporary.replace(target)
     except TimlError:
         raise
     except OSError as error:
         raise FileError(f"cannot write {path}: {error.strerror or error}") from None
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def remove_partial(path: PathLike) -> None:
     """Delete what a killed process left of its write to `path`."""
     target = as_path(path).resolve()
-    for leftover in target.parent.glob(f".{glob.escape(target.name[:100])}.{'?' * 8}.partial"):
-        leftover.unlink(missing_ok=True)
+    for leftover in target.parent.glob(f"{glob.escape(_prefix(target))}{'[!.]' * 8}{_PARTIAL}"):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _prefix(target: Path) -> str:
+    return f".{target.name[:50]}."

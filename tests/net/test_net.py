@@ -176,5 +176,7 @@ def test_the_summary_counts_multiply_adds_and_escapes_names():
 def test_memory_is_ordered_as_the_allocator_levels(net):
     training, testing, pooled = net.memory(32)
     assert training > testing > pooled
-    feature_maps = [net.shapes[layer.name] for layer in net.layers if not isinstance(layer, L.Relu | L.Dropout)]
+    feature_maps = [
+        net.shapes[layer.name] for layer in net.layers if not isinstance(layer, L.Relu | L.Dropout | L.BatchNorm)
+    ]
     assert testing >= 4 * 32 * sum(map(np.prod, feature_maps))

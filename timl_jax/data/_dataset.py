@@ -141,8 +141,8 @@ class Dataset:
         return Dataset(self.images, np.where(named, table.take(labels, mode="clip"), labels), class_names)
 
     def sample(self, values: int = 2**22) -> np.ndarray:
-        """Give images drawn evenly from the whole set, about `values` numbers in all."""
-        count = min(len(self), max(values // math.prod(self.image_shape), 32))
+        """Give a seeded sample of images from the whole set, about `values` numbers in all."""
+        count = min(len(self), max(values // math.prod(self.image_shape), 8))
         return np.asarray(self.images[np.sort(np.random.default_rng(0).choice(len(self), count, replace=False))])
 
     def __repr__(self) -> str:

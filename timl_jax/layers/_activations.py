@@ -117,7 +117,3 @@ class Dropout(BuiltIn):
 
 def _each_example(draw: Callable[[PRNGKeyArray, Array], Array], context: Context, x: Array) -> Array:
     return jax.vmap(draw, (0, -1), -1)(context.keys(x.shape[-1]), x)
-
-
-# The layers whose output can take the place of their input.
-IN_PLACE = (_Pointwise, LeakyRelu, PRelu, NoisyRelu, Dropout)

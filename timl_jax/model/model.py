@@ -23,7 +23,8 @@ from timl_jax.layers._contract import Arrays
 from timl_jax.model.evaluation import Evaluation
 from timl_jax.model.held_out import HeldOut
 from timl_jax.model.objective import Cost, Objective, Totals, last_scores, softmax_heads
-from timl_jax.net.net import Net, check_images
+from timl_jax.net.call import check_images
+from timl_jax.net.net import Net
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -84,7 +85,7 @@ class Model:
     @property
     def adds_softmax(self) -> bool:
         """Whether `predict` applies a softmax to the net's outputs."""
-        return self.classifier and not softmax_heads(self.net)
+        return self.classifier and self.net.output_shape[0] > 1 and not softmax_heads(self.net)
 
     def apply(self, x: ArrayLike) -> Any:
         """Run the net on input that is already transformed, and return its own output. This works under `jit`."""

@@ -4,9 +4,8 @@ import dataclasses
 import fnmatch
 import functools
 import json
-import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +16,13 @@ from timl_jax import _checks
 from timl_jax._checks import Shape
 from timl_jax._display import Table, dimensions, listing
 from timl_jax._errors import ArgumentError
-from timl_jax.layers import Context, Layer, Linear, Softmax
-from timl_jax.layers._activations import IN_PLACE
+from timl_jax.layers import Layer, Linear, Softmax
 from timl_jax.layers._contract import Arrays
-from timl_jax.net import graph, serialize
-from timl_jax.net.run import run
+from timl_jax.net import graph, serialize, sizes
+from timl_jax.net.call import Options, call
 from timl_jax.ops.conv.choose import METHODS, Method
 
 MAX_PARAMETERS = 2**32
-
-
-class Memory(NamedTuple):
-    """The bytes of TIML's three allocator levels, weights and input included."""
-
-    training: int
-    testing: int
-    testing_pooled: int
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -102,7 +92,7 @@ class Net:
 
         `only` limits them to some names or patterns. A layer's draw does not depend on the others.
         """
-        if (count := _size(self.weight_shapes[0])) > MAX_PARAMETERS:
+        if (count := sizes.count(self.weight_shapes[0])) > MAX_PARAMETERS:
             raise ArgumentError(f"the net has {count:,} parameters, past the limit of {MAX_PARAMETERS:,}")
         return self._init(key, self.matching("*" if only is None else only))
 
@@ -158,60 +148,26 @@ class Net:
             freeze: names or patterns of layers that run as at test, and whose parameters get no gradient.
             perturb: arrays to add to layers' outputs. The gradient in one is the gradient in that output.
         """
-        options = _Options(train, axis_name, compute_dtype, self.matching(freeze) if freeze else frozenset())
-        return _call(self, options, False, params, state, x, key, mask, dict(perturb or {}))
+        options = Options(train, axis_name, compute_dtype, self.matching(freeze) if freeze else frozenset())
+        return call(self, options, False, params, state, x, key, mask, dict(perturb or {}))
 
     def activations(
         self, params: Arrays, state: Arrays, x: ArrayLike, *, train: bool = False, key: PRNGKeyArray | None = None
     ) -> dict[str, Array]:
         """Give every layer's output by name, in the net's order."""
-        outputs = _call(self, _Options(train, reorder=False), True, params, state, x, key, None, {})[0]
+        outputs = call(self, Options(train, reorder=False), True, params, state, x, key, None, {})[0]
         return {layer.name: outputs[layer.name] for layer in self.layers}
 
-    def memory(self, batch_size: int) -> Memory:
+    def memory(self, batch_size: int) -> sizes.Memory:
         """Compile a gradient, a test run that keeps every feature map, and one that does not, and give their bytes.
 
-        As in Caffe, an activation overwrites the feature map that it reads.
+        As in Caffe, an activation, a batch normalisation or a dropout overwrites the feature map that it reads.
         """
-        x = jax.ShapeDtypeStruct((_checks.integer("batch_size", batch_size), *self.input_shape), jnp.float32)
-
-        def loss(*arguments: Any) -> Any:
-            outputs, _ = self.apply(*arguments, train=True, key=jax.random.key(0))
-            return sum(jnp.square(output).sum() for output in jax.tree.leaves(outputs))
-
-        def keeping(*arguments: Any) -> Any:
-            outputs = _call(self, _Options(train=False), True, *arguments, None, None, {})[0]
-            for name, readers in graph.readers(self.layers).items():
-                if len(readers) == 1 and isinstance(readers[0], IN_PLACE):
-                    outputs.pop(name, None)
-            # Moving the batch back to the end cancels the transposes, and so the copies, at the net's edge.
-            return [jnp.moveaxis(y, 0, -1) for y in outputs.values()]
-
-        def measure(fn: Any) -> int:
-            used: Any = jax.jit(fn, keep_unused=True).lower(*self.weight_shapes, x).compile().memory_analysis()
-            return used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
-
-        return Memory(*map(measure, (jax.grad(loss), keeping, lambda *inputs: self.apply(*inputs)[0])))
+        return sizes.memory(self, batch_size)
 
     def summary(self) -> Table:
         """Tabulate each layer's output shape, parameters and multiply-adds an example."""
-        params = self.weight_shapes[0]
-        rows = [
-            (
-                layer.name,
-                type(layer).__name__,
-                ", ".join(layer.inputs),
-                dimensions(self.shapes[layer.name]),
-                _size(params.get(layer.name)),
-                layer.multiply_adds(*self.input_shapes(layer)),
-            )
-            for layer in self.layers
-        ]
-        title = (
-            f"input {dimensions(self.input_shape)}, {_size(params):,} parameters, "
-            f"{sum(row[-1] for row in rows):,} multiply-adds"
-        )
-        return Table(title, ["layer", "type", "inputs", "output", "parameters", "multiply-adds"], rows)
+        return sizes.summary(self)
 
     def to_json(self) -> str:
         """Write the net as JSON, one layer a line."""
@@ -237,60 +193,3 @@ class Net:
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
-
-
-class _Options(NamedTuple):
-    train: bool
-    axis_name: Hashable | None = None
-    compute_dtype: DTypeLike | None = None
-    frozen: frozenset[str] = frozenset()
-    reorder: bool = True
-
-
-def _size(tree: Any) -> int:
-    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
-
-
-def check_images(shape: Shape, expected: Sequence[int], what: str) -> None:
-    """Refuse a batch whose examples do not have the shape `expected`, with the cure."""
-    if shape[1:] == tuple(expected):
-        return
-    cure = "read them at that size, or build the net with their input_shape"
-    if len(shape) == 4 and (shape[3], *shape[1:3]) == tuple(expected):
-        cure = "they look channels-last (NHWC), so transpose them with (0, 3, 1, 2)"
-    elif (1, *shape[1:]) == tuple(expected):
-        cure = "add their channel axis with images[:, None]"
-    raise ArgumentError(f"{what} takes images of shape {tuple(expected)} (NCHW), got a batch {shape}; {cure}")
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _call(
-    net: Net,
-    options: _Options,
-    every: bool,
-    params: Arrays,
-    state: Arrays,
-    x: Any,
-    key: Any,
-    mask: Any,
-    perturb: Arrays,
-) -> tuple[Any, Arrays]:
-    x = _checks.widened(x)
-    single = x.shape == net.input_shape
-    x = x[None] if single else x
-    check_images(x.shape, net.input_shape, "the net")
-    net.check_weights(params, state)
-    if unknown := [name for name in perturb if name == graph.INPUT or name not in net.shapes]:
-        raise ArgumentError(f"perturb names {listing(unknown)}, but the layers are {listing(list(net.shapes)[1:])}")
-    if mask is not None and jnp.shape(mask) != x.shape[:1]:
-        raise ArgumentError(f"mask must have shape {x.shape[:1]}, one flag an example; got {jnp.shape(mask)}")
-    dtype = x.dtype if options.compute_dtype is None else jnp.dtype(options.compute_dtype)
-    _checks.choice("compute_dtype", dtype.name, ("bfloat16", "float16", "float32", "float64"))
-    context = Context(options.train, key, mask, options.axis_name, dtype, net.conv_method)
-    reorder = options.reorder and not perturb
-    outputs, state = run(
-        net.layers, net.shapes, params, state, x.astype(dtype), context, options.frozen, perturb, reorder
-    )
-    outputs = {name: outputs[name].astype(x.dtype) for name in (outputs if every else net.heads)}
-    outputs = {name: y[0] for name, y in outputs.items()} if single else outputs
-    return outputs if every or len(net.heads) > 1 else outputs[net.heads[0]], state

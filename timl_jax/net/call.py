@@ -1,0 +1,77 @@
+"""The compiled call of a net: its checks, and its edges."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from timl_jax import _checks
+from timl_jax._checks import Shape
+from timl_jax._display import listing
+from timl_jax._errors import ArgumentError
+from timl_jax.layers import Context
+from timl_jax.layers._contract import Arrays
+from timl_jax.net import graph
+from timl_jax.net.run import run
+
+if TYPE_CHECKING:
+    from timl_jax.net.net import Net
+
+
+class Options(NamedTuple):
+    """The static options of a call."""
+
+    train: bool
+    axis_name: Hashable | None = None
+    compute_dtype: DTypeLike | None = None
+    frozen: frozenset[str] = frozenset()
+    reorder: bool = True
+
+
+def check_images(shape: Shape, expected: Sequence[int], what: str) -> None:
+    """Refuse a batch whose examples do not have the shape `expected`, with the cure."""
+    if shape[1:] == tuple(expected):
+        return
+    cure = "read them at that size, or build the net with their input_shape"
+    if len(shape) == 4 and (shape[3], *shape[1:3]) == tuple(expected):
+        cure = "they look channels-last (NHWC), so transpose them with (0, 3, 1, 2)"
+    elif (1, *shape[1:]) == tuple(expected):
+        cure = "add their channel axis with images[:, None]"
+    raise ArgumentError(f"{what} takes images of shape {tuple(expected)} (NCHW), got a batch {shape}; {cure}")
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def call(
+    net: "Net",
+    options: Options,
+    every: bool,
+    params: Arrays,
+    state: Arrays,
+    x: Any,
+    key: Any,
+    mask: Any,
+    perturb: Arrays,
+) -> tuple[Any, Arrays]:
+    """Give the heads' outputs, or those of `every` layer, and the new state."""
+    x = _checks.widened(x)
+    single = x.shape == net.input_shape
+    x = x[None] if single else x
+    check_images(x.shape, net.input_shape, "the net")
+    net.check_weights(params, state)
+    if unknown := [name for name in perturb if name == graph.INPUT or name not in net.shapes]:
+        raise ArgumentError(f"perturb names {listing(unknown)}, but the layers are {listing(list(net.shapes)[1:])}")
+    if mask is not None and jnp.shape(mask) != x.shape[:1]:
+        raise ArgumentError(f"mask must have shape {x.shape[:1]}, one flag an example; got {jnp.shape(mask)}")
+    dtype = x.dtype if options.compute_dtype is None else jnp.dtype(options.compute_dtype)
+    _checks.choice("compute_dtype", dtype.name, ("bfloat16", "float16", "float32", "float64"))
+    context = Context(options.train, key, mask, options.axis_name, dtype, net.conv_method)
+    reorder = options.reorder and not perturb
+    outputs, state = run(
+        net.layers, net.shapes, params, state, x.astype(dtype), context, options.frozen, perturb, reorder
+    )
+    outputs = {name: outputs[name].astype(x.dtype) for name in (outputs if every else net.heads)}
+    outputs = {name: y[0] for name, y in outputs.items()} if single else outputs
+    return outputs if every or len(net.heads) > 1 else outputs[net.heads[0]], state

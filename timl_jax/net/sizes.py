@@ -1,0 +1,88 @@
+"""What a net costs: parameters, multiply-adds and memory."""
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from timl_jax import _checks
+from timl_jax import layers as L
+from timl_jax._display import Table, dimensions
+from timl_jax.net import graph
+from timl_jax.net.call import Options, call
+
+if TYPE_CHECKING:
+    from timl_jax.net.net import Net
+
+# The layers whose output takes the place of their input, as in Caffe's nets.
+_IN_PLACE = (
+    L.Relu,
+    L.LeakyRelu,
+    L.PRelu,
+    L.NoisyRelu,
+    L.Sigmoid,
+    L.Tanh,
+    L.Softplus,
+    L.Linear,
+    L.Dropout,
+    L.BatchNorm,
+    L.Scale,
+)
+
+
+class Memory(NamedTuple):
+    """The bytes of TIML's three allocator levels, weights and input included."""
+
+    training: int
+    testing: int
+    testing_pooled: int
+
+
+def count(tree: Any) -> int:
+    """Count the numbers in a tree of arrays or shapes."""
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
+
+
+def summary(net: "Net") -> Table:
+    """Do the work of `Net.summary`."""
+    params = net.weight_shapes[0]
+    rows = [
+        (
+            layer.name,
+            type(layer).__name__,
+            ", ".join(layer.inputs),
+            dimensions(net.shapes[layer.name]),
+            count(params.get(layer.name)),
+            layer.multiply_adds(*net.input_shapes(layer)),
+        )
+        for layer in net.layers
+    ]
+    title = (
+        f"input {dimensions(net.input_shape)}, {count(params):,} parameters, "
+        f"{sum(row[-1] for row in rows):,} multiply-adds"
+    )
+    return Table(title, ["layer", "type", "inputs", "output", "parameters", "multiply-adds"], rows)
+
+
+def memory(net: "Net", batch_size: int) -> Memory:
+    """Do the work of `Net.memory`."""
+    x = jax.ShapeDtypeStruct((_checks.integer("batch_size", batch_size), *net.input_shape), jnp.float32)
+
+    def loss(*arguments: Any) -> Any:
+        outputs, _ = net.apply(*arguments, train=True, key=jax.random.key(0))
+        return sum(jnp.square(output).sum() for output in jax.tree.leaves(outputs))
+
+    def keeping(*arguments: Any) -> Any:
+        outputs = call(net, Options(train=False), True, *arguments, None, None, {})[0]
+        for name, readers in graph.readers(net.layers).items():
+            if len(readers) == 1 and isinstance(readers[0], _IN_PLACE):
+                outputs.pop(name, None)
+        # Moving the batch back to the end cancels the transposes, and so the copies, at the net's edge.
+        return [jnp.moveaxis(y, 0, -1) for y in outputs.values()]
+
+    def measure(fn: Any) -> int:
+        used: Any = jax.jit(fn, keep_unused=True).lower(*net.weight_shapes, x).compile().memory_analysis()
+        return used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
+
+    return Memory(*map(measure, (jax.grad(loss), keeping, lambda *inputs: net.apply(*inputs)[0])))
