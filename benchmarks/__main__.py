@@ -4,6 +4,8 @@ import os
 import platform
 from importlib.metadata import version
 
+import jax
+
 SECTIONS = ["training", "inference", "operators", "loops", "readers", "footprint"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Print our times beside the peers'.")
@@ -13,13 +15,18 @@ parser.add_argument(
 )
 parser.add_argument("--seed", type=int, default=0, help="for the nets and shapes that are drawn at random")
 parser.add_argument("--compile", action="store_true", help="also time torch.compile, which takes a minute a net")
+parser.add_argument("--bfloat16", action="store_true", help="train with every contender computing in bfloat16")
 options = parser.parse_args()
 if unknown := set(options.sections) - set(SECTIONS):
     parser.error(f"unknown section {unknown.pop()}")
 options.wants = lambda name: any(text in name for text in options.only)
 
+# A GPU is shared with the peers, and float32 means float32 for all: no TF32.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+jax.config.update("jax_default_matmul_precision", "highest")
+
 packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "torch", "onnxruntime", "pillow"))
-print(f"{os.cpu_count()} cores, {platform.machine()}, {packages}")
+print(f"{os.cpu_count()} cores, {platform.machine()}, {jax.devices()[0].device_kind}, {packages}")
 for section in options.sections or SECTIONS:
     print(f"\n### {section}")
     importlib.import_module(f"benchmarks.{section}").main(options)

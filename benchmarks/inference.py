@@ -23,23 +23,20 @@ def runners(model, options):
         settings = onnxruntime.SessionOptions()
         settings.add_session_config_entry("session.force_spinning_stop", "1")  # or it slows the next contender
         session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
-    module, weights = pytorch.Module(model).eval().requires_grad_(False), nets.plain_weights(model)
-    modules = {"PyTorch": module} | (
-        {"PyTorch/compiled": torch.compile(module, dynamic=False)} if options.compile else {}
-    )
+    modules, weights = pytorch.ways(model, options), nets.plain_weights(model)
     plain = jax.jit(lambda *arguments: jax.nn.softmax(nets.plain_apply(model.net, *arguments)[0]))
 
     def on(images):
-        last, floats, tensor = (
-            np.ascontiguousarray(images.transpose(0, 2, 3, 1)),
-            images.astype("f"),
-            torch.tensor(images),
-        )
-        return {
+        last, floats = np.ascontiguousarray(images.transpose(0, 2, 3, 1)), images.astype("f")
+        contenders = {
             "ours": functools.partial(model.predict, images),
-            "ONNX Runtime": lambda: session.run(None, {"input": floats})[0],
             "plain JAX": lambda: np.asarray(plain(*weights, last)),
-        } | {name: lambda each=each: each(tensor).softmax(1).numpy() for name, each in modules.items()}
+        }
+        if not pytorch.GPU:
+            contenders["ONNX Runtime"] = lambda: session.run(None, {"input": floats})[0]
+        for name, module in modules.items():
+            contenders[name] = functools.partial(pytorch.predict, module.eval(), torch.tensor(images))
+        return contenders
 
     return on
 
@@ -47,12 +44,11 @@ def runners(model, options):
 def main(options):
     report = Report("net, batch", PEERS)
     for name, net, _ in nets.chosen(options):
-        torch.compiler.reset()
         on = runners(nets.new_model(net), options)
         for batch in (1, 32, 256):
             contenders = on(nets.pixels(net, batch)[0])
             for contender in contenders.values() if batch == 1 else ():
                 nets.check_same(contenders["ours"](), contender())
-            heavy = batch * sum(row[-1] for row in net.summary().rows) > 1e10
+            heavy = batch * sum(row[-1] for row in net.summary().rows) > 1e10 and not pytorch.GPU
             report.row(f"{name}, {batch}", race(contenders, rounds=3 if heavy else 5))
     report.close()

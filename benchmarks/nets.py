@@ -76,9 +76,10 @@ def plain_lrn(x, size, alpha, beta, axes):
     )
 
 
-def plain_apply(net, params, state, images, key=None):
+def plain_apply(net, params, state, images, key=None, dtype=jnp.float32):
     """Run NHWC pixels through `lax.conv_general_dilated` and `lax.reduce_window`. With a key, it trains."""
-    values, state = {"input": (images.astype(jnp.float32) - 128) / 64}, dict(state)
+    values, state = {"input": (images.astype(dtype) - 128) / 64}, dict(state)
+    params = jax.tree.map(lambda leaf: leaf.astype(dtype), params)
     for layer in net.layers:
         x, own, (shape, *_) = values[layer.inputs[0]], params.get(layer.name), net.input_shapes(layer)
         match layer:
@@ -102,6 +103,7 @@ def plain_apply(net, params, state, images, key=None):
             case L.BatchNorm():
                 stats = state[layer.name]
                 if key is not None:
+                    x = x.astype(jnp.float32)
                     mean = x.mean((0, 1, 2))
                     stats = {"mean": mean, "variance": (x * x).mean((0, 1, 2)) - mean * mean}
                     state[layer.name] = jax.tree.map(lambda old, new: 0.9 * old + 0.1 * new, state[layer.name], stats)
@@ -122,5 +124,5 @@ def plain_apply(net, params, state, images, key=None):
                 y = x + values[layer.inputs[1]]
             case L.GlobalMeanPool():
                 y = x.mean((1, 2))
-        values[layer.name] = y
-    return y, state
+        values[layer.name] = y.astype(dtype)
+    return y.astype(jnp.float32), state

@@ -1,10 +1,15 @@
-"""A model as a `channels_last` PyTorch module that takes raw pixels."""
+"""A model as a PyTorch module that takes raw pixels, on the device that JAX uses."""
 
+import jax
 import numpy as np
 import torch
 from torch import nn
 
 from timl_jax import layers as L
+
+GPU = jax.default_backend() == "gpu"
+DEVICE = "cuda" if GPU else "cpu"
+torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
 
 
 class WithinChannel(nn.Module):
@@ -46,7 +51,7 @@ def convert(layer, shape):
 
 
 class Module(nn.Module):
-    def __init__(self, model):
+    def __init__(self, model, layout=torch.channels_last):
         super().__init__()
         net, self.wiring = model.net, [(layer.name, layer.inputs) for layer in model.net.layers]
         self.parts = nn.ModuleList(convert(layer, net.input_shapes(layer)[0]) for layer in net.layers)
@@ -56,10 +61,11 @@ class Module(nn.Module):
                 source = own["bias"] if name.endswith("bias") else own.get("weight", own.get("scale"))
                 tensor.data = torch.tensor(np.asarray(source))
         self.last_reader = {source: name for name, inputs in self.wiring for source in inputs}
-        self.to(memory_format=torch.channels_last)
+        self.layout = layout
+        self.to(DEVICE, memory_format=layout)
 
     def forward(self, images):
-        values = {"input": (images.contiguous(memory_format=torch.channels_last).float() - 128) / 64}
+        values = {"input": (images.contiguous(memory_format=self.layout).float() - 128) / 64}
         for (name, inputs), part in zip(self.wiring, self.parts, strict=True):
             values[name] = part(
                 *[values.pop(each) if self.last_reader[each] == name else values[each] for each in inputs]
@@ -67,18 +73,38 @@ class Module(nn.Module):
         return values[name]
 
 
-def trainer(module, images, labels, batch, *, compiled=False, bfloat16=False):
-    """Give a function that runs one shuffled epoch of AdamW."""
-    images = torch.tensor(images).contiguous(memory_format=torch.channels_last)
-    labels, optimizer = torch.tensor(labels), torch.optim.AdamW(module.train().parameters(), 1e-4, fused=True)
-    forward = torch.compile(module) if compiled else module
+def ways(model, options):
+    """Give the modules to time, by name. In float32, cuDNN is often faster without `channels_last`."""
+    torch.compiler.reset()
+    modules = {"PyTorch": Module(model)}
+    if GPU:
+        modules["PyTorch/NCHW"] = Module(model, torch.contiguous_format)
+    if options.compile:
+        layout = torch.contiguous_format if GPU and not options.bfloat16 else torch.channels_last
+        modules["PyTorch/compiled"] = compiled = Module(model, layout)
+        compiled.compile(dynamic=False, mode="reduce-overhead" if GPU else None)
+    return modules
+
+
+def trainer(module, images, labels, batch, bfloat16=False):
+    """Give a function that runs one shuffled epoch of AdamW, with the data on the device."""
+    images = torch.tensor(images, device=DEVICE).contiguous(memory_format=module.layout)
+    labels = torch.tensor(labels, device=DEVICE)
+    optimizer = torch.optim.AdamW(module.train().parameters(), 1e-4, fused=True)
 
     def epoch():
-        for rows in torch.randperm(len(labels)).split(batch):
+        for rows in torch.randperm(len(labels), device=DEVICE).split(batch):
             optimizer.zero_grad()
-            with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
-                loss = nn.functional.cross_entropy(forward(images[rows]), labels[rows])
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=bfloat16):
+                loss = nn.functional.cross_entropy(module(images[rows]), labels[rows])
             loss.backward()
             optimizer.step()
+        return loss.item()  # waits for the device
 
     return epoch
+
+
+def predict(module, images):
+    """Go from pixels in the host's memory to probabilities there."""
+    with torch.inference_mode():
+        return module(images.to(DEVICE)).softmax(1).cpu().numpy()

@@ -4,6 +4,7 @@ import collections
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import torch
@@ -31,11 +32,11 @@ def stepper(step, state, images, labels, batch):
     return epoch
 
 
-def plain_step(net, carry, images, labels):
+def plain_step(net, dtype, carry, images, labels):
     params, state, opt_state, key = carry
 
     def loss(params):
-        logits, new_state = nets.plain_apply(net, params, state, images, key)
+        logits, new_state = nets.plain_apply(net, params, state, images, key, dtype)
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), new_state
 
     grads, state = jax.grad(loss, has_aux=True)(params)
@@ -46,33 +47,31 @@ def plain_step(net, carry, images, labels):
 def measure(net, batch, options):
     """Give each contender's seconds a step, and the seconds that `fit` spent compiling."""
     cost = batch * sum(row[-1] for row in net.summary().rows)
-    steps = int(np.clip(8e9 / cost, 2, 50))
+    steps = int(np.clip(2e12 / cost, 40, 400) if pytorch.GPU else np.clip(8e9 / cost, 2, 50))
+    dtype = jnp.bfloat16 if options.bfloat16 else jnp.float32
     model, (images, labels) = nets.new_model(net), nets.pixels(net, steps * batch)
     last, weights = images.transpose(0, 2, 3, 1), nets.plain_weights(model)
     expected = model.apply(model.transform(images[:2]))
     nets.check_same(expected, jax.jit(functools.partial(nets.plain_apply, net))(*weights, last[:2])[0])
-    nets.check_same(expected, pytorch.Module(model).eval()(torch.tensor(images[:2])).detach())
-    own = timl.make_train_step(net, OPTIMIZER, transform=model.transform)
+    nets.check_same(jax.nn.softmax(expected), pytorch.predict(pytorch.Module(model).eval(), torch.tensor(images[:2])))
+    own = timl.make_train_step(net, OPTIMIZER, transform=model.transform, compute_dtype=dtype)
     own_state = timl.put(timl.TrainState.create(*model.weights, OPTIMIZER, jax.random.key(0)))
     plain_state = *weights, OPTIMIZER.init(weights[0]), jax.random.key(0)
     others = {
         "own step": stepper(lambda *arguments: own(*arguments)[0], own_state, images, labels, batch),
-        "plain JAX": stepper(functools.partial(plain_step, net), plain_state, last, labels, batch),
-        "PyTorch": pytorch.trainer(pytorch.Module(model), images, labels, batch),
+        "plain JAX": stepper(functools.partial(plain_step, net, dtype), plain_state, last, labels, batch),
     }
-    if options.compile:
-        torch.compiler.reset()
-        others["PyTorch/compiled"] = pytorch.trainer(pytorch.Module(model), images, labels, batch, compiled=True)
+    for name, module in pytorch.ways(model, options).items():
+        others[name] = pytorch.trainer(module, images, labels, batch, options.bfloat16)
     times = collections.defaultdict(list)
 
     def between_epochs(model, history):
         for name, epoch in others.items():
             times[name].append(seconds(epoch) / steps)
 
-    data, epochs = timl.data.Dataset(images, labels), 6 if cost < 1e10 else 4
-    history = timl.fit(
-        model, data, batch_size=batch, epochs=epochs, optimizer=OPTIMIZER, callback=between_epochs, progress=False
-    )[1]
+    data, epochs = timl.data.Dataset(images, labels), 6 if cost < 1e10 or pytorch.GPU else 4
+    settings = {"batch_size": batch, "epochs": epochs, "optimizer": OPTIMIZER, "compute_dtype": dtype}
+    _, history = timl.fit(model, data, **settings, callback=between_epochs, progress=False)
     times["ours"] = [each / steps for each in history.seconds]
     return {name: each[1:] for name, each in times.items()}, history.seconds[0] - np.median(history.seconds[1:])
 

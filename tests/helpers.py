@@ -27,6 +27,11 @@ def assert_close(actual, expected, tolerance=1e-5):
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale)
 
 
+def cpu_mesh(name, axis_type=jax.sharding.AxisType.Explicit):
+    """Four devices, whatever accelerator the machine has."""
+    return jax.make_mesh((4,), (name,), axis_types=(axis_type,), devices=jax.devices("cpu"))
+
+
 def in_layout(fn, layout):
     """Call an operator in `layout` on NCHW images, and give its images back as NCHW."""
 

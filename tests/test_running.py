@@ -14,7 +14,9 @@ from tests.helpers import assert_close, compilations, normal, refuses
 
 def test_device_ids():
     assert timl.devices() == jax.devices()
-    assert timl.device(2) == timl.device("2") == timl.device(f"{jax.default_backend()}:2") == jax.devices()[2]
+    last = len(jax.devices()) - 1
+    for name in (last, str(last), f"{jax.default_backend()}:{last}"):
+        assert timl.device(name) == jax.devices()[last]
     assert timl.device("cpu") == jax.devices("cpu")[0]
 
 

@@ -9,7 +9,7 @@ from jax.test_util import check_grads
 
 import timl_jax as timl
 from tests import reference
-from tests.helpers import assert_close, eager_and_jit, normal, refuses, tiny_net
+from tests.helpers import assert_close, cpu_mesh, eager_and_jit, normal, refuses, tiny_net
 from tests.nets import Gate, busy_weights, every_layer
 from timl_jax import layers as L
 
@@ -70,7 +70,7 @@ def test_a_sharded_batch_gives_the_same_gradients(axis_type):
     params, state = busy_weights(net)
     gradient = jax.jit(jax.grad(lambda params, x, y: timl.cross_entropy(net.apply(params, state, x, train=True)[0], y)))
     expected = gradient(params, x, labels)
-    with jax.set_mesh(jax.make_mesh((4,), ("batch",), axis_types=(axis_type,))):
+    with jax.set_mesh(cpu_mesh("batch", axis_type)):
         assert_close(gradient(params, *jax.device_put((x, labels), jax.P("batch"))), expected)
 
 

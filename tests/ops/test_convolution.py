@@ -11,7 +11,7 @@ from jax.test_util import check_grads
 
 import timl_jax as timl
 from tests import reference
-from tests.helpers import TOLERANCE, assert_close, eager_and_jit, in_layout, normal, refuses
+from tests.helpers import TOLERANCE, assert_close, cpu_mesh, eager_and_jit, in_layout, normal, refuses
 
 METHODS = ["lax", "im2col", "winograd", "dft", "auto"]
 every_method = pytest.mark.parametrize("method", METHODS)
@@ -120,7 +120,7 @@ def test_gradients_under_vmap(method, axes):
 def test_gradients_under_sharding(method, kind):
     x, w, g = normal(8, 2, 6, 6), normal(3, 2, 3, 3), normal(8, 3, 6, 6)
     axis_type = jax.sharding.AxisType.Explicit if kind == "explicit" else jax.sharding.AxisType.Auto
-    mesh = jax.make_mesh((4,), ("batch",), axis_types=(axis_type,))
+    mesh = cpu_mesh("batch", axis_type)
     conv = functools.partial(timl.conv2d, padding=1, method=method)
     if kind == "shard_map":
         conv = jax.shard_map(conv, mesh=mesh, in_specs=(jax.P("batch"), jax.P()), out_specs=jax.P("batch"))
@@ -141,7 +141,7 @@ def test_an_explicitly_sharded_ensemble_and_sharded_filters():
     x, ws = normal(2, 2, 5, 5), normal(4, 4, 2, 3, 3)
     gradient = jax.grad(lambda w: timl.conv2d(x, w, method="auto").sum())
     expected = reference.conv2d(x, ws[0], np.ones((2, 4, 3, 3)))[1]
-    with jax.set_mesh(jax.make_mesh((4,), ("model",))):
+    with jax.set_mesh(cpu_mesh("model")):
         assert_close(jax.jit(jax.vmap(gradient))(jax.device_put(ws, jax.P("model"))), np.stack([expected] * 4))
         assert_close(jax.jit(gradient)(jax.device_put(ws[0], jax.P("model"))), expected)
 
@@ -152,12 +152,8 @@ def test_every_convolution_inside_a_scan_has_the_fast_layout(layout):
         dx, dw = jax.grad(lambda x, w: (in_layout(timl.conv2d, layout)(x, w) ** 2).sum(), (0, 1))(x, w)
         return w - dw, dx
 
-    text = (
-        jax.jit(functools.partial(jax.lax.scan, step))
-        .lower(normal(4, 3, 3, 3), normal(2, 5, 3, 8, 8))
-        .compile()
-        .as_text()
-    )
+    arguments = timl.put((normal(4, 3, 3, 3), normal(2, 5, 3, 8, 8)), "cpu")
+    text = jax.jit(functools.partial(jax.lax.scan, step)).lower(*arguments).compile().as_text()
     assert re.findall(r"dim_labels=([\w>-]+)", text) == ["b01f_01io->b01f"] * 3
 
 

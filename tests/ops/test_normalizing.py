@@ -9,7 +9,7 @@ from jax.test_util import check_grads
 
 import timl_jax as timl
 from tests import reference
-from tests.helpers import TOLERANCE, assert_close, eager_and_jit, in_layout, normal, refuses
+from tests.helpers import TOLERANCE, assert_close, cpu_mesh, eager_and_jit, in_layout, normal, refuses
 
 
 def assert_stats(found, x, **options):
@@ -94,7 +94,7 @@ def test_where_leaves_examples_out_of_the_statistics_and_the_gradient():
 @pytest.mark.parametrize("offset", [0, 1000])
 def test_statistics_span_devices_with_unequal_counts(offset):
     x, where = offset + normal(8, 3, 5), np.arange(8) < 5
-    mesh = jax.make_mesh((4,), ("batch",), axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = cpu_mesh("batch", jax.sharding.AxisType.Auto)
 
     def stats(x, where):
         return timl.batch_norm_stats(x, where=where, axis_name="batch")

@@ -9,7 +9,7 @@ from jax.test_util import check_grads
 
 import timl_jax as timl
 from tests import reference
-from tests.helpers import TOLERANCE, assert_close, eager_and_jit, in_layout, normal, refuses
+from tests.helpers import TOLERANCE, assert_close, cpu_mesh, eager_and_jit, in_layout, normal, refuses
 
 NONE = ((0, 0), (0, 0))
 
@@ -83,7 +83,7 @@ def test_gradients_under_vmap_and_sharding(pool):
     x, gradient = normal(4, 2, 5, 5), jax.jit(jax.grad(lambda x: (pool(x, 2) ** 2).sum()))
     expected = gradient(x)
     assert_close(jax.vmap(gradient)(x), expected)
-    with jax.set_mesh(jax.make_mesh((4,), ("batch",))):
+    with jax.set_mesh(cpu_mesh("batch")):
         sharded = jax.device_put(x, jax.P("batch"))
         assert_close(
             [gradient(sharded), jax.jit(jax.shard_map(gradient, out_specs=jax.P("batch")))(sharded)], [expected] * 2

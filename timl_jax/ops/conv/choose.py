@@ -8,9 +8,8 @@ from typing import Literal, get_args
 import jax
 import numpy as np
 
-from timl_jax.ops.conv import depthwise, dft, im2col, winograd
+from timl_jax.ops.conv import depthwise, dft, im2col, winograd, xla
 from timl_jax.ops.conv.problem import Kernels, Problem
-from timl_jax.ops.conv.xla import Xla
 
 Method = Literal["lax", "im2col", "winograd", "dft", "auto"]
 METHODS = get_args(Method)
@@ -21,10 +20,10 @@ _FACTORED = {"im2col": im2col.kernels, "winograd": winograd.kernels, "dft": dft.
 _NANOSECONDS = np.array([0.011, 0.5, 0.2, 0.15, 0.12, 2000])
 
 
-def kernels(method: str, problem: Problem, partitioned: bool = False) -> Kernels:
+def kernels(method: str, problem: Problem, partitioned: bool = False, on_cpu: bool = True) -> Kernels:
     """Give the kernels of a method other than "auto"."""
     if method == "lax":
-        return Xla(problem)
+        return xla.ChannelsLast(problem) if on_cpu else xla.Plain(problem)
     if method == "depthwise":
         return depthwise.Depthwise(problem, kernels("im2col", problem, partitioned))
     return dataclasses.replace(_FACTORED[method](problem), partitioned=partitioned)

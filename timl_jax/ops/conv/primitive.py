@@ -119,7 +119,7 @@ def _lower(context: Any, *operands: Any, on_cpu: bool, result: str, problem: Pro
         method = choose.fastest(problem, math.prod(images.shape[stacked + 3 :]) or 1) if on_cpu else "lax"
     explicit = output.sharding.mesh.explicit_axes
     partitioned = is_partitioned(context)
-    kernel = getattr(choose.kernels(method, problem, partitioned), result)
+    kernel = getattr(choose.kernels(method, problem, partitioned, on_cpu), result)
 
     def run(a: jax.Array, b: jax.Array) -> jax.Array:
         if not (a.size and b.size):

@@ -11,7 +11,39 @@ from timl_jax.ops.conv.problem import Problem
 
 
 @dataclasses.dataclass(frozen=True)
-class Xla:
+class Plain:
+    """The convolution and JAX's own gradients of it, which XLA hands to cuDNN in a layout of its choice."""
+
+    problem: Problem
+
+    def y(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        """Correlate the input with the weights."""
+        windows = self.problem.windows
+        y = lax.conv_general_dilated(
+            lax.collapse(x[..., None], 3),
+            w,
+            [slide.stride for slide in windows],
+            [(slide.before, slide.after) for slide in windows],
+            rhs_dilation=[slide.dilation for slide in windows],
+            dimension_numbers=("CHWN", "OIHW", "CHWN"),
+            feature_group_count=self.problem.groups,
+            precision=self.problem.precision,
+        )
+        return y.reshape(*y.shape[:3], *x.shape[3:])
+
+    def x(self, w: jax.Array, y: jax.Array) -> jax.Array:
+        """Carry a cotangent back to the input."""
+        like = jax.typeof(y).update(shape=self.problem.shapes["x"] + y.shape[3:])
+        return jax.linear_transpose(lambda x: self.y(x, w), like)(y)[0]
+
+    def w(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        """Carry a cotangent back to the weights."""
+        like = jax.typeof(lax.collapse(x[..., None], 3)).update(shape=self.problem.shapes["w"])
+        return jax.linear_transpose(lambda w: self.y(x, w), like)(y)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class ChannelsLast:
     """Each kernel is an NHWC convolution, the only kind that XLA's CPU backend runs fast inside a loop."""
 
     problem: Problem
