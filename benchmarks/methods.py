@@ -1,6 +1,7 @@
 """Check "auto" on convolutions drawn from a seed, and fit its cost model: `python -m benchmarks.methods [SEED]`."""
 
 import functools
+import itertools
 import sys
 
 import jax
@@ -33,24 +34,31 @@ def with_gradients(problem, method, x, w, y):
     return output, pull(y)
 
 
+def contenders(problem, batch, encoded):
+    """Give each method's output and gradients or, from weights that are encoded ahead, its output."""
+    x, w, y = (jnp.ones(problem.array_shape(name, batch)) for name in "xwy")
+    for method in ["lax", *choose.candidates(problem)]:
+        kernels = choose.kernels(method, problem, batch)
+        if not encoded:
+            yield method, functools.partial(jax.jit(functools.partial(with_gradients, problem, method)), x, w, y)
+        elif method == "lax":
+            yield method, functools.partial(jax.jit(kernels.y), x, w)
+        else:
+            yield method, functools.partial(jax.jit(kernels.from_encoded), x, jax.jit(kernels.encode_w.apply)(w))
+
+
 def main(seed):
-    regrets, rows = [], []
-    for _, (problem, batch) in zip(range(24), drawn(np.random.default_rng(seed)), strict=False):
-        arrays = [jnp.ones(shape if name == "w" else (*shape, batch)) for name, shape in problem.shapes.items()]
-        methods = choose.candidates(problem)
-        contenders = {
-            m: functools.partial(jax.jit(functools.partial(with_gradients, problem, m)), *arrays)
-            for m in ["lax", *methods]
-        }
-        times = {name: np.median(each) for name, each in race(contenders, rounds=3, sample=0.01).items()}
-        regrets.append(times[chosen := choose.fastest(problem, batch)] / min(times.values()))
-        rows += [choose.work(method, problem, batch) / (times[method] / 3 * 1e9) for method in methods]
-        print(
-            *(each.shape for each in arrays[:2]), {name: round(1000 * float(t), 1) for name, t in times.items()}, chosen
-        )
-    print(
-        f"auto over the fastest method: geometric mean {np.exp(np.log(regrets).mean()):.2f}, worst {max(regrets):.2f}"
-    )
+    regrets, rows = {False: [], True: []}, []
+    for problem, batch in itertools.islice(drawn(np.random.default_rng(seed)), 24):
+        for encoded, passes in [(False, 3), (True, 1)]:
+            timed = race(dict(contenders(problem, batch, encoded)), rounds=3, sample=0.01)
+            times, chosen = {name: np.median(timed[name]) for name in timed}, choose.fastest(problem, batch, encoded)
+            regrets[encoded].append(times[chosen] / min(times.values()))
+            rows += [choose.work(m, problem, batch, encoded) * passes / times[m] / 1e9 for m in list(times)[1:]]
+            shown = {name: round(1000 * float(each), 2) for name, each in times.items()}
+            print(*(problem.array_shape(name, batch) for name in "xw"), shown, chosen, f"{regrets[encoded][-1]:.2f}")
+    for name, each in zip(("training", "inference"), regrets.values(), strict=True):
+        print(f"{name}, auto over the fastest: geometric mean {np.exp(np.log(each).mean()):.2f}, worst {max(each):.2f}")
     print("fitted nanoseconds:", scipy.optimize.nnls(np.array(rows), np.ones(len(rows)))[0].round(3))
 
 

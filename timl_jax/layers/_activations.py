@@ -62,7 +62,7 @@ class Softmax(BuiltIn):
     """Probabilities over the channels. A net needs none at its end: `predict` applies one if it lacks it."""
 
     def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
-        return activations.softmax(inputs[0], axis=0)
+        return activations.softmax(inputs[0], axis=-1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,4 +116,4 @@ class Dropout(BuiltIn):
 
 
 def _each_example(draw: Callable[[PRNGKeyArray, Array], Array], context: Context, x: Array) -> Array:
-    return jax.vmap(draw, (0, -1), -1)(context.keys(x.shape[-1]), x)
+    return jax.vmap(draw)(context.keys(len(x)), x)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 
 from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError
+from timl_jax.ops.layout import along, channels_first, channels_last
 
 Arrays = dict[str, Any]
 
@@ -86,10 +87,10 @@ class Layer:
 
 
 class BuiltIn(Layer):
-    """A layer that computes with the batch last, so that a net moves that axis only at its edges."""
+    """A layer that computes with the channels last, so that a net moves that axis only at its edges."""
 
     def forward(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
-        """Do the work of `apply`, with the batch last."""
+        """Do the work of `apply`, with the channels last."""
         return self.compute(params, context, *inputs), state
 
     def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
@@ -97,8 +98,8 @@ class BuiltIn(Layer):
         raise NotImplementedError
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
-        output, state = self.forward(params, state, context, *(jnp.moveaxis(x, 0, -1) for x in inputs))
-        return jnp.moveaxis(output, -1, 0), state
+        output, state = self.forward(params, state, context, *map(channels_last, inputs))
+        return channels_first(output), state
 
     def shape(self, *shapes: Shape) -> Shape:
         if len(shapes) != 1:
@@ -117,6 +118,11 @@ def image_size(shape: Shape) -> Shape:
     return shape[1:]
 
 
+def example_shape(x: Array) -> Shape:
+    """Give the shape that a net lists for a channels-last batch."""
+    return (x.shape[-1], *x.shape[1:-1])
+
+
 def per_channel(values: Array, x: Array) -> Array:
-    """Fit one value a channel to a batch-last array."""
-    return values.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1))
+    """Fit one value a channel to a channels-last array."""
+    return along(values.astype(x.dtype), x.ndim - 1, x.ndim)

@@ -60,4 +60,4 @@ class Concat(BuiltIn):
         return (sum(shape[0] for shape in shapes), *shapes[0][1:])
 
     def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
-        return jnp.concatenate(inputs)
+        return jnp.concatenate(inputs, -1)

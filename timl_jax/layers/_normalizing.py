@@ -11,7 +11,7 @@ from timl_jax._checks import Shape
 from timl_jax.layers._contract import Arrays, BuiltIn, Context, image_size, per_channel
 from timl_jax.ops.batch_norm import Population, batch_norm, moments
 from timl_jax.ops.fusion import stored
-from timl_jax.ops.layout import BATCH_LAST
+from timl_jax.ops.layout import NHWC
 from timl_jax.ops.lrn import Neighbours, normalize
 
 
@@ -40,7 +40,7 @@ class BatchNorm(BuiltIn):
         x, mean, variance = inputs[0], state["mean"], state["variance"]
         if context.train:
             x = stored(x)
-            wide, population = _checks.widened(x), Population(0, x.ndim - 1, context.axis_name)
+            wide, population = _checks.widened(x), Population(x.ndim - 1, 0, context.axis_name)
             mean, variance = moments(wide, context.mask, population)
             count = population.size(wide, context.mask)
             batch = lax.stop_gradient({"mean": mean, "variance": variance * count / jnp.maximum(count - 1, 1)})
@@ -49,7 +49,7 @@ class BatchNorm(BuiltIn):
                 for name, old in state.items()
             }
         invstd = lax.rsqrt(_checks.widened(variance) + self.eps)
-        return batch_norm(x, mean, stored(invstd), params.get("scale"), params.get("bias"), channel_axis=0), state
+        return batch_norm(x, mean, stored(invstd), params.get("scale"), params.get("bias"), channel_axis=-1), state
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,5 +84,5 @@ class LRN(BuiltIn):
         return shape
 
     def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
-        neighbours = Neighbours.of(self.size, self.within_channel, BATCH_LAST)
+        neighbours = Neighbours.of(self.size, self.within_channel, NHWC)
         return normalize(inputs[0], neighbours, self.alpha, self.beta, self.k).output

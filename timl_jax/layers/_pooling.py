@@ -6,8 +6,8 @@ from jaxtyping import Array
 
 from timl_jax import _checks
 from timl_jax._checks import IntOrPair, Shape
-from timl_jax.layers._contract import Arrays, BuiltIn, Context, image_size
-from timl_jax.ops.layout import BATCH_LAST
+from timl_jax.layers._contract import Arrays, BuiltIn, Context, example_shape, image_size
+from timl_jax.ops.layout import NHWC
 from timl_jax.ops.pooling import window_maxima, window_means
 from timl_jax.ops.windows import Padding, Windows
 
@@ -33,7 +33,7 @@ class MaxPool(_Pool):
     """The maximum of each window, as `max_pool`."""
 
     def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
-        return window_maxima(inputs[0], self.windows(inputs[0].shape[:-1]), BATCH_LAST)
+        return window_maxima(inputs[0], self.windows(example_shape(inputs[0])), NHWC)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class MeanPool(_Pool):
     count_padding: bool = dataclasses.field(default=True, kw_only=True)
 
     def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
-        return window_means(inputs[0], self.windows(inputs[0].shape[:-1]), BATCH_LAST, self.count_padding)
+        return window_means(inputs[0], self.windows(example_shape(inputs[0])), NHWC, self.count_padding)
 
 
 @dataclasses.dataclass(frozen=True)

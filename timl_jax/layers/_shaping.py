@@ -12,6 +12,7 @@ from timl_jax import _checks
 from timl_jax._checks import IntOrPair, Shape
 from timl_jax._errors import ArgumentError
 from timl_jax.layers._contract import Arrays, BuiltIn, Context, image_size
+from timl_jax.ops.layout import channels_first, channels_last
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Flatten(BuiltIn):
         return (math.prod(shape),)
 
     def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
-        return lax.collapse(inputs[0], 0, inputs[0].ndim - 1)
+        return lax.collapse(channels_first(inputs[0]), 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Reshape(BuiltIn):
         return tuple(self.to)
 
     def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
-        return inputs[0].reshape(*self.to, inputs[0].shape[-1])
+        return channels_last(channels_first(inputs[0]).reshape(len(inputs[0]), *self.to))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,20 +2,19 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from timl_jax import _checks, init
 from timl_jax._checks import IntOrPair, Shape
 from timl_jax._errors import ArgumentError
 from timl_jax.init import Initializer
-from timl_jax.layers._contract import Arrays, BuiltIn, Context, image_size, per_channel
+from timl_jax.layers._contract import Arrays, BuiltIn, Context, example_shape, image_size, per_channel
+from timl_jax.ops.conv.encoded import Encoded
 from timl_jax.ops.conv.primitive import convolve
 from timl_jax.ops.conv.problem import Problem
-from timl_jax.ops.fusion import stored
+from timl_jax.ops.layout import channels_first, channels_last
 from timl_jax.ops.windows import Padding, Windows
 
 _HE, _XAVIER, _ZERO = init.he(), init.xavier(), init.constant()
@@ -76,8 +75,10 @@ class Conv(_Convolution):
         return self.problem(shape).shapes["y"]
 
     def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
+        if isinstance(params["weight"], Encoded):
+            return self._biased(params, params["weight"].correlate(inputs[0]))
         x, weight = inputs[0], params["weight"].astype(inputs[0].dtype)
-        problem = self.problem(x.shape[:-1])
+        problem = self.problem(example_shape(x))
         return self._biased(params, convolve(x, weight, result="y", problem=problem, method=context.conv_method))
 
 
@@ -98,7 +99,7 @@ class ConvTranspose(_Convolution):
 
     def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
         y, weight = inputs[0], params["weight"].astype(inputs[0].dtype)
-        problem = self.problem(y.shape[:-1])
+        problem = self.problem(example_shape(y))
         return self._biased(params, convolve(weight, y, result="x", problem=problem, method=context.conv_method))
 
 
@@ -123,24 +124,12 @@ class Dense(_Weighted):
         return self._draw(key, (self.features, math.prod(shapes[0][self.axis :])), self.features)
 
     def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
-        x = jax.lax.collapse(inputs[0], self.axis, inputs[0].ndim - 1)
-        y = _product(params["weight"].astype(x.dtype), stored(jnp.moveaxis(x, self.axis, 0)))
-        return jnp.moveaxis(self._biased(params, y), 0, self.axis)
+        x, weight = channels_first(inputs[0]), params["weight"].astype(inputs[0].dtype)
+        # As a convolution of single pixels, it shares the products that are tuned for those.
+        pixels = jax.lax.collapse(x, self.axis + 1)[..., None, None, :]
+        problem = Problem(Windows.over((1, 1), 1), weight.shape[1], self.features)
+        y = convolve(pixels, weight[..., None, None], result="y", problem=problem, method="im2col")
+        return channels_last(self._biased(params, y[..., 0, 0, :]))
 
     def multiply_adds(self, *shapes: Shape) -> int:
         return self.features * math.prod(shapes[0])
-
-
-@jax.custom_jvp
-def _product(weight: Array, x: Array) -> Array:
-    return jnp.tensordot(weight, x, 1, precision="highest")
-
-
-@_product.defjvp
-def _product_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (weight, x), (weight_tangent, x_tangent) = primals, tangents
-    # Written with the features last, the gradient in x transposes the batch and not the far larger weights.
-    last = jnp.tensordot(stored(jnp.moveaxis(x_tangent, 0, -1)), weight, (-1, 1), precision="highest")
-    return _product(weight, x), jnp.tensordot(weight_tangent, x, 1, precision="highest") + jnp.moveaxis(
-        stored(last), -1, 0
-    )

@@ -1,10 +1,8 @@
 """The `Model`."""
 
 import dataclasses
-import functools
-import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -22,6 +20,7 @@ from timl_jax.layers import Conv, ConvTranspose, Dense
 from timl_jax.layers._contract import Arrays
 from timl_jax.model.evaluation import Evaluation
 from timl_jax.model.held_out import HeldOut
+from timl_jax.model.inference import over_batches
 from timl_jax.model.objective import Cost, Objective, Totals, last_scores, softmax_heads
 from timl_jax.net.call import check_images
 from timl_jax.net.net import Net
@@ -109,10 +108,7 @@ class Model:
             if images.ndim == 3 and (images.shape == self.raw_shape or self.transform.resize):
                 return jax.tree.map(lambda y: y[0], self.predict(images[None]))
             self.check_images(images)
-        parts = [
-            jax.device_get(_predict(self, padded(images[rows], size)))
-            for rows, size in self._batches(len(images), batch_size)
-        ]
+        parts = over_batches(_predict, None, self, [images], batch_size)
         return jax.tree.map(lambda *each: np.concatenate(each)[: len(images)], *parts)
 
     def evaluate(
@@ -121,17 +117,12 @@ class Model:
         """Score the model on every example. Classes are matched by name; `cost` is as for `fit`."""
         objective = Objective(cost or ("cross_entropy" if self.classifier else None), None, self.ignore_label, top_n)
         data = self.checked_data(data, objective)
-        totals, pairs = [], []
-        for rows, size in self._batches(len(data), batch_size):
-            batch = (padded(data.images[rows], size), padded(data.labels[rows], size), np.arange(size) < len(rows))
-            total, *pair = jax.device_get(_evaluate(self, objective, *batch))
-            totals.append(total)
-            if data.has_classes:
-                pairs.append([each[: len(rows)].astype(np.int32) for each in pair])
+        parts = over_batches(_evaluate, objective, self, [data.images, data.labels], batch_size)
+        totals, *pairs = zip(*parts, strict=True)
         loss, accuracy, top_n_accuracy = Totals(*zip(*totals, strict=True)).means()
         labels = best = None
         if accuracy is not None:
-            labels, best = map(np.concatenate, zip(*pairs, strict=True))
+            labels, best = (np.concatenate(each, dtype=np.int32)[: len(data)] for each in pairs)
             labels[labels == self.ignore_label] = -1
         return Evaluation(len(data), loss, accuracy, top_n, top_n_accuracy, self.output_names, labels, best)
 
@@ -175,15 +166,6 @@ class Model:
         objective.check_targets(self.net, data.labels)
         return data
 
-    def _batches(self, count: int, batch_size: int | None) -> Iterator[tuple[np.ndarray, int]]:
-        """Give the rows of each batch and its padded size: a power of two, so that few sizes are compiled."""
-        if batch_size is None:
-            largest = max(map(math.prod, self.net.shapes.values()))
-            batch_size = 2 ** min(max((2**20 // largest).bit_length() - 1, 3), 8)
-        size = min(_checks.integer("batch_size", batch_size), 2 ** max(count - 1, 0).bit_length())
-        for start in range(0, max(count, 1), size):
-            yield np.arange(start, min(start + size, count)), size
-
     def __repr__(self) -> str:
         classes = f", {len(self.class_names)} classes: {listing(self.class_names)}" if self.class_names else ""
         return f"Model({self.net!r}{classes})"
@@ -223,27 +205,22 @@ class _Files:
     def __len__(self) -> int:
         return len(self.paths)
 
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        images = read_into(np.empty((len(rows), *self.shape), np.uint8), [self.paths[row] for row in rows])
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        images = read_into(np.empty((len(self.paths[rows]), *self.shape), np.uint8), self.paths[rows])
         return images if self.divisor == 1 else images / np.float32(self.divisor)
 
 
-def padded(batch: np.ndarray, size: int) -> np.ndarray:
-    """Fill a short batch up with copies of its own examples, which are safe to compute on."""
-    return batch if len(batch) == size else np.resize(batch, (size, *batch.shape[1:]))
-
-
-@jax.jit
-def _predict(model: Model, images: jax.Array) -> Any:
+def _predict(_: None, model: Model, images: jax.Array, count: jax.Array) -> Any:
     outputs = model.apply(model.transform(images))
     return jax.tree.map(lambda y: jax.nn.softmax(y, 1), outputs) if model.adds_softmax else outputs
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _evaluate(model: Model, objective: Objective, images: Any, targets: Any, mask: Any) -> tuple[Totals, Any, Any]:
-    """Give the totals, the targets as they are after any crop, and the best classes."""
+def _evaluate(objective: Objective, model: Model, images: Any, targets: Any, count: Any) -> tuple[Totals, Any, Any]:
+    """Give the totals and, for labels, the labels as they are after any crop and the best classes."""
     x, targets = model.transform.with_targets(images, targets)
     logits, _ = model.net.logits.apply(*model.weights, x)
+    totals = objective.totals(model.net, logits, targets, jnp.arange(len(x)) < count)
+    if _checks.is_float(targets):
+        return totals, None, None
     scores = last_scores(model.net, logits, targets)
-    best = jnp.where(jnp.isnan(scores).any(1), -1, scores.argmax(1))
-    return objective.totals(model.net, logits, targets, mask), targets, best
+    return totals, targets, jnp.where(jnp.isnan(scores).any(1), -1, scores.argmax(1))

@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, Real
 
@@ -21,6 +21,7 @@ from timl_jax.layers._contract import Arrays
 from timl_jax.net import graph, serialize, sizes
 from timl_jax.net.call import Options, call
 from timl_jax.ops.conv.choose import METHODS, Method
+from timl_jax.ops.conv.encoded import Encoded
 
 MAX_PARAMETERS = 2**32
 
@@ -118,7 +119,7 @@ class Net:
         """Refuse weights that are missing, spare or wrongly shaped, by their layer's name."""
         for kind, given, expected in zip(("params", "state"), (params, state), self.weight_shapes, strict=True):
             for name in [*expected, *given]:
-                found, wanted = (jax.tree.map(jnp.shape, tree.get(name, {})) for tree in (given, expected))
+                found, wanted = (_shapes(tree.get(name, {})) for tree in (given, expected))
                 if found != wanted:
                     raise ArgumentError(f"layer {name!r} needs {kind} {wanted or 'none'}, got {found or 'none'}")
 
@@ -193,3 +194,7 @@ class Net:
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
+
+
+def _shapes(weights: Any) -> Any:
+    return jax.tree.map(np.shape, weights, is_leaf=lambda each: isinstance(each, Encoded))

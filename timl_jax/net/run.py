@@ -12,6 +12,7 @@ from timl_jax.layers import Context, Conv, Layer, MaxPool, Relu
 from timl_jax.layers._contract import Arrays, BuiltIn, per_channel
 from timl_jax.net.graph import INPUT, blaming, readers
 from timl_jax.ops.fusion import stored
+from timl_jax.ops.layout import channels_first, channels_last
 
 
 def run(
@@ -25,12 +26,12 @@ def run(
     perturb: Arrays,
     reorder: bool,
 ) -> tuple[Arrays, Arrays]:
-    """Return each layer's output with the batch first, and the new state.
+    """Return each layer's output with the channels first, and the new state.
 
     If `reorder`, only the heads' outputs are sure to be those of the layers as listed.
     """
     places = {layer.name: place for place, layer in enumerate(layers)}
-    values, state = {INPUT: stored(jnp.moveaxis(stored(x), 0, -1))}, dict(state)
+    values, state = {INPUT: stored(channels_last(stored(x)))}, dict(state)
     for owner, layer in _pool_first(layers) if reorder else [(layer.name, layer) for layer in layers]:
         seed = None if context.seed is None else jax.random.fold_in(context.seed, places[owner])
         own = dataclasses.replace(context, seed=seed, train=context.train and owner not in frozen)
@@ -43,7 +44,7 @@ def run(
         values[layer.name] = y
         if owner in state:
             state[owner] = new_state
-    return {layer.name: jnp.moveaxis(values[layer.name], -1, 0) for layer in layers}, state
+    return {layer.name: channels_first(values[layer.name]) for layer in layers}, state
 
 
 def _forward(
@@ -51,20 +52,20 @@ def _forward(
 ) -> tuple[jax.Array, Arrays]:
     if isinstance(layer, BuiltIn) and type(layer).apply is BuiltIn.apply:
         return layer.forward(params, state, context, *inputs)
-    result = layer.apply(params, state, context, *(jnp.moveaxis(x, -1, 0) for x in inputs))
+    result = layer.apply(params, state, context, *map(channels_first, inputs))
     if not isinstance(result, tuple) or len(result) != 2:
         raise ArgumentError("its apply must return (output, state)")
     y, state = result
-    if y.shape != (inputs[0].shape[-1], *shape):
+    if y.shape != (len(inputs[0]), *shape):
         raise ArgumentError(f"its apply gave {y.shape}, but its shape method promises {shape} an example")
-    return jnp.moveaxis(y, 0, -1).astype(context.dtype), state
+    return channels_last(y).astype(context.dtype), state
 
 
 def _delta(delta: jax.Array, y: jax.Array) -> jax.Array:
-    shape = (y.shape[-1], *y.shape[:-1])
+    shape = channels_first(y).shape
     if jnp.shape(delta) not in (shape, shape[1:], ()):
         raise ArgumentError(f"perturb must have the shape of its output, {shape}; got {jnp.shape(delta)}")
-    return jnp.moveaxis(jnp.broadcast_to(delta, shape), 0, -1).astype(y.dtype)
+    return channels_last(jnp.broadcast_to(delta, shape)).astype(y.dtype)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,7 @@ from timl_jax import layers as L
 from timl_jax._display import Table, dimensions
 from timl_jax.net import graph
 from timl_jax.net.call import Options, call
+from timl_jax.ops.layout import channels_last
 
 if TYPE_CHECKING:
     from timl_jax.net.net import Net
@@ -78,8 +79,8 @@ def memory(net: "Net", batch_size: int) -> Memory:
         for name, readers in graph.readers(net.layers).items():
             if len(readers) == 1 and isinstance(readers[0], _IN_PLACE):
                 outputs.pop(name, None)
-        # Moving the batch back to the end cancels the transposes, and so the copies, at the net's edge.
-        return [jnp.moveaxis(y, 0, -1) for y in outputs.values()]
+        # Moving the channels back to the end cancels the transposes, and so the copies, at the net's edge.
+        return [*map(channels_last, outputs.values())]
 
     def measure(fn: Any) -> int:
         used: Any = jax.jit(fn, keep_unused=True).lower(*net.weight_shapes, x).compile().memory_analysis()

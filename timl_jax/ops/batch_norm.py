@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Real
 from timl_jax import _checks
 from timl_jax._errors import ArgumentError, DTypeError
 from timl_jax.ops._operator import operator
+from timl_jax.ops.fusion import stored
 from timl_jax.ops.layout import along
 
 # `E[x²] - E[x]²` multiplies the rounding error by `1 + mean² / variance`, so it serves only up to this ratio.
@@ -196,7 +197,16 @@ def _affine_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (x, mean, gain, _), (x_tangent, mean_tangent, gain_tangent, offset_tangent) = primals, tangents
     # The gradients of the mean and the offset share one sum. `mean - x` is not the forward pass's `x - mean`,
     # so XLA fuses it into the other sum and does not write it out.
-    return _affine(*primals), x_tangent * gain - (mean - x) * gain_tangent + (offset_tangent - mean_tangent * gain)
+    stretch = (mean - x) * _spread(gain_tangent, x)
+    return _affine(*primals), x_tangent * gain - stretch + (offset_tangent - mean_tangent * gain)
+
+
+def _spread(values: jax.Array, x: jax.Array) -> jax.Array:
+    """Broadcast so that the gradient first adds slices, in a loop that fuses with what is summed."""
+    if x.ndim < 3 or values.shape[1] > 1:
+        return values
+    parts = max(count for count in range(1, 9) if x.shape[1] % count == 0)
+    return jnp.concatenate([stored(values * jnp.ones_like(x[:, : x.shape[1] // parts]))] * parts, 1)
 
 
 def _channel_axis(x: jax.Array, axis: int) -> int:

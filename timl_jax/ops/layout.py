@@ -35,9 +35,19 @@ class Axes(NamedTuple):
         return jnp.moveaxis(x, self, to)
 
 
-# The layout of the kernels and of a net's inside. With the batch innermost, every window tap is a contiguous
-# run of memory, and products over channels need no transposes.
-BATCH_LAST = Axes(0, 1, 2)
+# The layout of the kernels and of a net's inside. With the channels innermost, each tap of a window is a
+# contiguous run of memory at any batch size, and it is the layout that cuDNN wants.
+NHWC = Axes(3, 1, 2)
+
+
+def channels_last(x: jax.Array) -> jax.Array:
+    """Move the channels of a batch of any rank from the second axis to the last."""
+    return jnp.moveaxis(x, 1, -1) if x.ndim > 2 else x
+
+
+def channels_first(x: jax.Array) -> jax.Array:
+    """Undo `channels_last`."""
+    return jnp.moveaxis(x, -1, 1) if x.ndim > 2 else x
 
 
 def class_axis(ndim: int, layout: Layout = "NCHW") -> int:

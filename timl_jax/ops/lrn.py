@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Real
 
 from timl_jax import _checks
@@ -124,7 +123,14 @@ def _window_mean_jvp(neighbours: Neighbours, primals: Any, tangents: Any) -> tup
 
 
 def _inverse_power(d: jax.Array, beta: float) -> jax.Array:
-    if not _checks.is_traced(beta) and beta == 0.75:  # nearly every net's choice, and two roots beat a power
-        root = lax.rsqrt(d)
-        return root * root * lax.rsqrt(root)
+    if not _checks.is_traced(beta) and beta == 0.75:  # nearly every net's choice
+        return _inverse_three_quarters(d)
     return jnp.exp(-beta * jnp.log(d))
+
+
+@jax.custom_jvp
+def _inverse_three_quarters(d: jax.Array) -> jax.Array:
+    return 1 / (jnp.sqrt(d) * jnp.sqrt(jnp.sqrt(d)))
+
+
+_inverse_three_quarters.defjvps(lambda tangent, power, d: tangent * (-0.75 * power / d))

@@ -11,7 +11,7 @@ from timl_jax import _checks
 from timl_jax._checks import IntOrPair
 from timl_jax.ops._operator import operator
 from timl_jax.ops.fusion import stored
-from timl_jax.ops.layout import BATCH_LAST, Axes, Layout, along
+from timl_jax.ops.layout import Axes, Layout, along
 from timl_jax.ops.pooling import window_maxima, winners
 from timl_jax.ops.windows import Padding, Windows
 
@@ -101,7 +101,7 @@ def _scatter(values: Any, indices: Any, shape: _checks.Shape, layout: Layout, ad
         places = jnp.zeros(pixels, image.dtype).at[index]
         valid = ((index >= 0) & (index < pixels)).all()
         flat = jnp.where(valid, places.add(image) if add else places.set(image), jnp.nan)
-        return BATCH_LAST.move(flat.reshape(shape), Axes(*(axis - values.ndim + 3 for axis in axes)))
+        return Axes(0, 1, 2).move(flat.reshape(shape), Axes(*(axis - values.ndim + 3 for axis in axes)))
 
     for _ in range(values.ndim - 3):
         scatter = jax.vmap(scatter)

@@ -61,13 +61,17 @@ class Slide:
         Both hold -1 where a pixel has fewer than `depth` readers.
         """
         taps, windows = np.nonzero(self.inside)
-        pixels = self.positions[taps, windows]
-        order = np.argsort(pixels, kind="stable")
-        pixels = pixels[order]
-        ranks = np.arange(len(pixels)) - np.searchsorted(pixels, pixels)
-        tables = np.full((2, ranks.max(initial=0) + 1, self.size), -1)
-        tables[:, ranks, pixels] = taps[order], windows[order]
-        return tables[0], tables[1]
+        places = places_by_key(self.positions[taps, windows], self.size)
+        return np.append(taps, -1)[places], np.append(windows, -1)[places]
+
+
+def places_by_key(keys: np.ndarray, size: int) -> np.ndarray:
+    """Tabulate where each of `range(size)` stands in `keys`, as columns that are filled up with -1."""
+    order = np.argsort(keys, kind="stable")
+    ranks = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    table = np.full((ranks.max(initial=0) + 1, size), -1)
+    table[ranks, keys[order]] = order
+    return table
 
 
 class Windows(NamedTuple):

@@ -14,7 +14,8 @@ from timl_jax import _checks
 from timl_jax._errors import ArgumentError, DTypeError
 from timl_jax.data import Dataset, Splits
 from timl_jax.data._dataset import on_disk
-from timl_jax.model.model import Model, padded
+from timl_jax.model.inference import padded
+from timl_jax.model.model import Model
 from timl_jax.model.objective import Objective
 from timl_jax.train.sharding import Placement
 

@@ -27,7 +27,7 @@ from timl_jax.train.step import TrainStep
 Callback = Callable[[Model, History], bool | None]
 
 # A call pays for its scratch memory afresh, so it should be long; Ctrl-C waits for it, so not too long.
-_CALL_SECONDS = 1.5
+_CALL_SECONDS = 3.0
 
 
 @dataclasses.dataclass

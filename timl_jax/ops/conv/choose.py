@@ -1,8 +1,8 @@
 """The convolution methods by name, and the cost model behind `"auto"` on a CPU."""
 
-import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Literal, get_args
 
 import jax
@@ -14,19 +14,18 @@ from timl_jax.ops.conv.problem import Kernels, Problem
 Method = Literal["lax", "im2col", "winograd", "dft", "auto"]
 METHODS = get_args(Method)
 
-_FACTORED = {"im2col": im2col.kernels, "winograd": winograd.kernels, "dft": dft.kernels}
+FACTORED = {"im2col": im2col.kernels, "winograd": winograd.kernels, "dft": dft.kernels}
 
 # Nanoseconds for each item of `work`. `python -m benchmarks.methods` fits them, and checks the choices.
-_NANOSECONDS = np.array([0.011, 0.5, 0.2, 0.15, 0.12, 2000])
+_NANOSECONDS = np.array([0.011, 0.05, 0.7, 0.03, 0.17, 0.135, 2000])
+_VECTOR = 16
 
 
-def kernels(method: str, problem: Problem, partitioned: bool = False, on_cpu: bool = True) -> Kernels:
+def kernels(method: str, problem: Problem, batch: int, on_cpu: bool = True) -> Kernels:
     """Give the kernels of a method other than "auto"."""
     if method == "lax":
         return xla.ChannelsLast(problem) if on_cpu else xla.Plain(problem)
-    if method == "depthwise":
-        return depthwise.Depthwise(problem, kernels("im2col", problem, partitioned))
-    return dataclasses.replace(_FACTORED[method](problem), partitioned=partitioned)
+    return depthwise.Depthwise(problem) if method == "depthwise" else FACTORED[method](problem, batch)
 
 
 def candidates(problem: Problem) -> list[str]:
@@ -38,26 +37,40 @@ def candidates(problem: Problem) -> list[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def fastest(problem: Problem, batch: int) -> str:
-    """Choose a method from the shapes alone, so that a run is repeatable."""
+def fastest(problem: Problem, batch: int, encoded: bool = False) -> str:
+    """Choose a method from the shapes alone, so that a run is repeatable. The weights may be `encoded` ahead."""
     if depthwise.applies(problem):
         return "depthwise"
     names = candidates(problem)
-    return min(names, key=lambda name: work(name, problem, batch) @ _NANOSECONDS) if len(names) > 1 else names[0]
+    if len(names) == 1:
+        return names[0]
+    return min(names, key=lambda name: work(name, problem, batch, encoded) @ _NANOSECONDS)
 
 
-def work(method: str, problem: Problem, batch: int) -> np.ndarray:
+def work(method: str, problem: Problem, batch: int, encoded: bool) -> np.ndarray:
     """Trace a method's forward pass and count what it does.
 
-    Returns its multiply-adds; the values in the left, right and result matrices of its products; the values
-    that it copies; and its steps.
+    Returns its multiply-adds, in whole vectors; the values in the left, right and result matrices of its products;
+    the values that it copies; the terms of its sparse products; and its dense products.
     """
-    x, w = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((*problem.shapes["x"], batch), problem.shapes["w"]))
-    counts = np.zeros(6)
-    for step in jax.make_jaxpr(kernels(method, problem).y)(x, w).eqns:
-        sizes = [math.prod(each.aval.shape) for each in (*step.invars, *step.outvars)]
+    factored = FACTORED[method](problem, batch)
+    x, w = (jax.ShapeDtypeStruct(problem.array_shape(name, batch), "float32") for name in "xw")
+    if encoded:
+        return _count(factored.from_encoded, x, jax.eval_shape(factored.encode_w.apply, w))
+    return _count(factored.y, x, w)
+
+
+def _count(fn: Callable[..., jax.Array], *arguments: jax.ShapeDtypeStruct) -> np.ndarray:
+    counts = np.zeros(len(_NANOSECONDS))
+    for step in jax.make_jaxpr(fn)(*arguments).eqns:
+        shapes = [each.aval.shape for each in (*step.invars, *step.outvars)]
+        sizes = [*map(math.prod, shapes)]
         if step.primitive.name == "dot_general":
-            counts += [sizes[2] * step.invars[0].aval.shape[-1], *sizes, 0, 1]
-        elif step.primitive.name == "timl_stored":
-            counts += [0, 0, 0, 0, sizes[0], 1]
+            rows = math.prod(shapes[0][:-1])
+            columns = -(-sizes[2] // rows // _VECTOR) * _VECTOR
+            counts += [sizes[0] * columns, *sizes, 0, 0, 1]
+        elif step.primitive.name in ("gather", "transpose"):
+            counts += [0, 0, 0, 0, sizes[-1], 0, 0]
+        elif step.primitive.name == "mul":
+            counts += [0, 0, 0, 0, 0, sizes[-1], 0]
     return counts

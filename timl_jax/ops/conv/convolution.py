@@ -14,7 +14,7 @@ from timl_jax.ops._operator import operator
 from timl_jax.ops.conv.choose import METHODS, Method
 from timl_jax.ops.conv.primitive import convolve
 from timl_jax.ops.conv.problem import Problem
-from timl_jax.ops.layout import BATCH_LAST, Axes, Layout, along
+from timl_jax.ops.layout import Axes, Layout, along
 from timl_jax.ops.windows import Padding, Windows
 
 Mode = Literal["valid", "same", "full"]
@@ -62,8 +62,8 @@ def conv2d(
         )
     windows = Windows.over(axes.size(x), w.shape[2:], stride, padding, dilation)
     problem = Problem(windows, w.shape[1] * groups, w.shape[0], groups, _precision(precision))
-    y = convolve(axes.move(x, BATCH_LAST), w, result="y", problem=problem, method=method)
-    return _biased(BATCH_LAST.move(y, axes), bias, axes)
+    y = convolve(axes.move(x, Axes.of(x, "NHWC")), w, result="y", problem=problem, method=method)
+    return _biased(Axes.of(x, "NHWC").move(y, axes), bias, axes)
 
 
 @operator(3)
@@ -98,8 +98,8 @@ def conv2d_transpose(
         )
     windows = Windows.producing(axes.size(x), w.shape[2:], stride, padding, dilation, output_padding)
     problem = Problem(windows, w.shape[1] * groups, w.shape[0], groups, _precision(precision))
-    y = convolve(w, axes.move(x, BATCH_LAST), result="x", problem=problem, method=method)
-    return _biased(BATCH_LAST.move(y, axes), bias, axes)
+    y = convolve(w, axes.move(x, Axes.of(x, "NHWC")), result="x", problem=problem, method=method)
+    return _biased(Axes.of(x, "NHWC").move(y, axes), bias, axes)
 
 
 @operator(2)

@@ -9,9 +9,9 @@ import numpy as np
 
 from timl_jax import _checks
 from timl_jax.ops import taps
-from timl_jax.ops.conv.problem import Kernels, Problem
+from timl_jax.ops.conv.problem import Problem
 from timl_jax.ops.fusion import stored
-from timl_jax.ops.layout import BATCH_LAST, along
+from timl_jax.ops.layout import NHWC
 
 
 def applies(problem: Problem) -> bool:
@@ -21,10 +21,9 @@ def applies(problem: Problem) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Depthwise:
-    """The weight gradient is a reduction that no loop fuses, so it is left to another method."""
+    """Each kernel is a sum of shifted products."""
 
     problem: Problem
-    other: Kernels
 
     def y(self, x: jax.Array, w: jax.Array) -> jax.Array:
         """Sum the taps of each window."""
@@ -36,15 +35,23 @@ class Depthwise:
         return _weighted_sum(y, w, [slide.readers()[::-1] for slide in self.problem.windows])
 
     def w(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        """Carry a cotangent back to the weights."""
-        return self.other.w(x, y)
+        """Add up the rows in one fused loop, which XLA vectorises as it would not a reduction, and then the rest."""
+        (rows, cols), x, y = self.problem.windows, stored(_checks.widened(x)), stored(_checks.widened(y))
+
+        def products(pixel_rows: np.ndarray, row: np.ndarray) -> jax.Array:
+            under = taps.unfold(taps.take_or_zero(x, pixel_rows, 1), cols, 2)
+            return under * taps.take(y, row, 1)[:, None, None]
+
+        sums = taps.reduce_rows(products, jnp.add, rows.positions.T, np.arange(rows.count))
+        return jnp.moveaxis(stored(sums).sum((0, 3)), 2, 0)[:, None]
 
 
 def _weighted_sum(images: jax.Array, w: jax.Array, tables: Sequence[Sequence[np.ndarray]]) -> jax.Array:
     """Sum pixels times weights, by a table of pixels and one of taps (-1 for none) for each axis."""
+    w = stored(_checks.widened(w).transpose(1, 2, 3, 0))
 
     def read(value: jax.Array, row_tap: jax.Array, col_tap: jax.Array) -> jax.Array:
-        weight = taps.take(taps.take(w[:, 0], row_tap.ravel(), 1), col_tap.ravel(), 2)
-        return jnp.where((row_tap >= 0) & (col_tap >= 0), value, 0) * along(weight, 0, value.ndim)
+        weight = taps.take(taps.take(w, row_tap.ravel(), 1), col_tap.ravel(), 2)
+        return jnp.where((row_tap >= 0) & (col_tap >= 0), value, 0) * weight
 
-    return stored(taps.reduce_grid(read, jnp.add, [stored(_checks.widened(images))], tables, BATCH_LAST))
+    return stored(taps.reduce_grid(read, jnp.add, [stored(_checks.widened(images))], tables, NHWC))

@@ -1,21 +1,69 @@
-"""The `"im2col"` method: copy every window out as a column, and multiply once."""
+"""The `"im2col"` method: copy every window out as a row, and multiply once."""
 
-from timl_jax.ops.conv.factored import STORED, Factored, patches, permute, reshape
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from timl_jax._checks import Shape
+from timl_jax.ops import taps
+from timl_jax.ops.conv.factored import Factored
+from timl_jax.ops.conv.linear import STORED, Linear, permute, reshape
 from timl_jax.ops.conv.problem import Problem
+from timl_jax.ops.fusion import stored
+from timl_jax.ops.layout import along
+from timl_jax.ops.windows import Slide, Windows
 
 
-def kernels(problem: Problem) -> Factored:
-    """Factor the convolution as `[filters, channels·taps] @ [channels·taps, pixels]` for each group."""
+def kernels(problem: Problem, batch: int) -> Factored:
+    """Factor the convolution as `[pixels, taps·channels] @ [taps·channels, filters]` for each group."""
     windows, groups = problem.windows, problem.groups
-    outer = problem.filters // groups
-    inner = problem.channels // groups * windows.rows.window * windows.cols.window
-    weights = reshape(problem.shapes["w"], (groups, outer, inner))
+    filters, channels, *window = problem.shapes["w"]
+    pixels = batch * math.prod(windows.out)
+
+    def by_group(inner: Shape, width: int) -> Linear:
+        """Map (image, row, col, *inner, channel) to (group, pixel, the rest)."""
+        count = math.prod(inner)
+        split = reshape((batch, *windows.out, *inner, groups * width), (pixels, count, groups, width))
+        merge = reshape((groups, pixels, count, width), (groups, pixels, count * width))
+        return STORED >> split >> permute(2, 0, 1) >> (STORED >> merge if groups > 1 else merge)
+
+    patches = STORED >> Linear(lambda x: _patches(x, windows), lambda x: _overlap(x, windows))
+    pointwise = windows == Windows(*map(Slide.over_each, windows.size))
+    taps_outside = permute(0, 2, 3, 1) if window == [1, 1] else permute(0, 2, 3, 1) >> STORED
     return Factored(
         problem,
-        encode_x=patches(windows)
-        >> permute(0, 1, 3, 2, 4)
-        >> reshape((problem.channels, *windows.window), (groups, inner)),
-        encode_w=weights,
-        encode_w_transposed=weights >> permute(0, 2, 1),
-        decode_y=(STORED >> reshape((problem.filters,), (groups, outer))).T,
+        encode_x=by_group((), channels) if pointwise else patches >> by_group(windows.window, channels),
+        encode_w=taps_outside >> reshape((filters, *window, channels), (groups, filters // groups, -1)),
+        encode_y=by_group((), filters // groups),
     )
+
+
+def _patches(x: jax.Array, windows: Windows) -> jax.Array:
+    """Map NHWC images to (image, window row, window col, row tap, col tap, channel)."""
+    rows, cols = windows
+    x = taps.padded(x, windows)
+
+    starts = np.meshgrid(rows.starts + rows.before, cols.starts + cols.before, indexing="ij")
+    block = lax.gather(
+        x,
+        np.stack(starts, -1),
+        lax.GatherDimensionNumbers((0, 3, 4, 5), (), (1, 2)),
+        (len(x), rows.span, cols.span, x.shape[3]),
+        mode="promise_in_bounds",
+    )
+    return lax.slice(block, (0,) * 6, block.shape, (1, 1, 1, rows.dilation, cols.dilation, 1))
+
+
+def _overlap(patches: jax.Array, windows: Windows) -> jax.Array:
+    """Add patches back into images: the adjoint of `_patches`."""
+
+    def rows_under(tap: np.ndarray, window: np.ndarray) -> jax.Array:
+        taken = jnp.moveaxis(patches.at[:, window, :, tap].get(mode="clip", wrap_negative_indices=False), 0, 1)
+        return jnp.where(along(tap >= 0, 1, taken.ndim), taken, 0)
+
+    strips = stored(taps.reduce_rows(rows_under, jnp.add, *windows.rows.readers()))
+    tap, window = windows.cols.readers()
+    return taps.add_rows(lax.collapse(strips, 2, 4), np.where(tap < 0, -1, window * windows.cols.window + tap), 2)

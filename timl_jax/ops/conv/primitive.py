@@ -4,7 +4,8 @@ As a primitive, a method keeps its own backward kernels in forward mode, under `
 `"auto"` can wait until the platform and the whole batch are known.
 
 Operands are named `x`, `w` and `y` as in `Kernels`; `result` names the one to compute from the other two.
-Each has `stacked` leading axes of separate convolutions, then its `Problem.shapes`, then any batch axes.
+Each has `stacked` leading axes of separate convolutions, and then its `Problem.array_shape` with any number of
+batch axes.
 """
 
 import functools
@@ -45,8 +46,8 @@ def _partition(name: str, avals: dict[str, Any], stacked: int) -> jax.P:
     stack = shared([tuple(aval.sharding.spec)[:stacked] for aval in avals.values()])
     if name == "w":
         return jax.P(*stack, None, None, None, None)
-    batch = shared([tuple(aval.sharding.spec)[stacked + 3 :] for other, aval in avals.items() if other != "w"])
-    return jax.P(*stack, None, None, None, *batch)
+    batch = shared([tuple(aval.sharding.spec)[stacked:-3] for other, aval in avals.items() if other != "w"])
+    return jax.P(*stack, *batch, None, None, None)
 
 
 def _alike(operands: dict[str, jax.Array], stacked: int) -> list[jax.Array]:
@@ -71,9 +72,8 @@ def _alike(operands: dict[str, jax.Array], stacked: int) -> list[jax.Array]:
 def _abstract_eval(*operands: Any, result: str, problem: Problem, method: str, stacked: int) -> Any:
     avals = dict(zip(_others(result), operands, strict=True))
     images = avals["y" if result == "x" else "x"]
-    batch = () if result == "w" else images.shape[stacked + 3 :]
     return images.update(
-        shape=images.shape[:stacked] + problem.shapes[result] + batch,
+        shape=images.shape[:stacked] + problem.array_shape(result, *images.shape[stacked:-3]),
         sharding=images.sharding.update(spec=_partition(result, avals, stacked)),
         weak_type=False,
     )
@@ -101,10 +101,8 @@ def _transpose(cotangent: Any, *operands: Any, result: str, **options: Any) -> l
 def _batch(operands: Any, axes: Any, *, result: str, stacked: int, **options: Any) -> tuple[jax.Array, int]:
     if result != "w" and axes[_others(result).index("w")] is None:
         # More images for the same weights are one more batch axis.
-        a, b = (
-            x if axis is None else jnp.moveaxis(x, axis, stacked + 3) for x, axis in zip(operands, axes, strict=True)
-        )
-        return convolve(a, b, result=result, stacked=stacked, **options), stacked + 3
+        a, b = (x if axis is None else jnp.moveaxis(x, axis, stacked) for x, axis in zip(operands, axes, strict=True))
+        return convolve(a, b, result=result, stacked=stacked, **options), stacked
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
     a, b = (
         lax.broadcast(x, (size,)) if axis is None else jnp.moveaxis(x, axis, 0)
@@ -115,18 +113,20 @@ def _batch(operands: Any, axes: Any, *, result: str, stacked: int, **options: An
 
 def _lower(context: Any, *operands: Any, on_cpu: bool, result: str, problem: Problem, method: str, stacked: int) -> Any:
     images, output = context.avals_in[1 if result == "x" else 0], context.avals_out[0]
+    batch = math.prod(images.shape[stacked:-3]) or 1
     if method == "auto":
-        method = choose.fastest(problem, math.prod(images.shape[stacked + 3 :]) or 1) if on_cpu else "lax"
+        method = choose.fastest(problem, batch) if on_cpu else "lax"
     explicit = output.sharding.mesh.explicit_axes
     partitioned = is_partitioned(context)
-    kernel = getattr(choose.kernels(method, problem, partitioned, on_cpu), result)
+    kernel = getattr(choose.kernels(method, problem, batch, on_cpu), result)
 
     def run(a: jax.Array, b: jax.Array) -> jax.Array:
         if not (a.size and b.size):
             return jnp.zeros(output.shape[stacked:], output.dtype)
         if method in ("winograd", "dft"):  # the transforms would amplify the rounding of half precision
             a, b = _checks.widened(a), _checks.widened(b)
-        return kernel(a, b).astype(output.dtype)
+        a, b = (x.reshape(problem.array_shape(name, batch)) for x, name in zip((a, b), _others(result), strict=True))
+        return kernel(a, b).astype(output.dtype).reshape(output.shape[stacked:])
 
     for _ in range(stacked):
         # `vmap` would make a grouped convolution, which is several times slower than a loop on a CPU.

@@ -22,12 +22,17 @@ class Problem:
 
     @property
     def shapes(self) -> dict[str, Shape]:
-        """The shapes of input `x`, weights `w` and output `y`. The batch axes of `x` and `y` follow these."""
+        """The shapes of one input `x`, the weights `w` and one output `y`, with the channels first."""
         return {
             "x": (self.channels, *self.windows.size),
             "w": (self.filters, self.channels // self.groups, *self.windows.window),
             "y": (self.filters, *self.windows.out),
         }
+
+    def array_shape(self, name: str, *batch: int) -> Shape:
+        """Give the shape of an array as the kernels take it: NHWC images, and OIHW weights."""
+        shape = self.shapes[name]
+        return shape if name == "w" else (*batch, *shape[1:], shape[0])
 
 
 class Kernels(Protocol):

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from timl_jax.ops.conv.factored import Factored, Linear, matrix, patches, permute, reshape, taps_first
+from timl_jax.ops.conv.factored import Factored, over_taps
+from timl_jax.ops.conv.linear import STORED, Linear, permute, reshape, sparse
 from timl_jax.ops.conv.problem import Problem
-from timl_jax.ops.windows import Slide, Windows
+from timl_jax.ops.windows import Slide
 
 # With these points the rounding error is a few times smaller than with the usual 0, ±1, ±2.
 _POINTS = (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)
@@ -43,26 +44,38 @@ def tiling(slide: Slide) -> Tiling:
     return Tiling(inputs, outputs, np.linalg.inv(evaluation(points)).T, evaluation(slide.window), evaluation(step))
 
 
-def kernels(problem: Problem) -> Factored:
-    """Factor the convolution as `[filters, channels] @ [channels, tiles]` for each point and group."""
+def kernels(problem: Problem, batch: int) -> Factored:
+    """Factor the convolution as `[tiles, channels] @ [channels, filters]` for each point and group."""
     rows, cols = map(tiling, problem.windows)
-    groups, points = problem.groups, len(rows.x) * len(cols.x)
+    groups, points, tiles = problem.groups, (len(rows.x), len(cols.x)), (rows.inputs.count, cols.inputs.count)
 
-    def transform(tiles: Windows, m: np.ndarray, channels: int) -> Linear:
-        """Map (channel, row, col) to (product, channel, tile row, tile col)."""
+    def transform(down: Linear, across: Linear, channels: int) -> Linear:
+        """Map NHWC images to (product, tile, channel)."""
+        width = channels // groups
         return (
-            patches(tiles)
-            >> permute(1, 3, 0, 2, 4)
-            >> reshape(tiles.window, (m.shape[1],))
-            >> matrix(m)
-            >> reshape((points, channels), (points * groups, channels // groups))
+            STORED
+            >> down
+            >> (STORED >> STORED.T)
+            >> across
+            >> reshape(
+                (batch, points[0] * tiles[0], points[1] * tiles[1], channels),
+                (batch, points[0], tiles[0], points[1], tiles[1], groups, width),
+            )
+            >> permute(1, 3, 5, 0, 2, 4)
+            >> STORED
+            >> reshape((*points, groups, batch, *tiles), (-1, batch * tiles[0] * tiles[1]))
         )
 
-    weights = matrix(np.kron(rows.w, cols.w)) >> reshape((points, groups), (points * groups,))
     return Factored(
         problem,
-        encode_x=transform(Windows(rows.inputs, cols.inputs), np.kron(rows.x, cols.x), problem.channels),
-        encode_w=taps_first(problem, transposed=False) >> weights,
-        encode_w_transposed=taps_first(problem, transposed=True) >> weights,
-        decode_y=transform(Windows(rows.outputs, cols.outputs), np.kron(rows.y, cols.y), problem.filters).T,
+        encode_x=transform(_each_tile(rows.inputs, rows.x, 1), _each_tile(cols.inputs, cols.x, 2), problem.channels),
+        encode_w=over_taps(problem, np.kron(rows.w, cols.w)),
+        encode_y=transform(_each_tile(rows.outputs, rows.y, 1), _each_tile(cols.outputs, cols.y, 2), problem.filters),
     )
+
+
+def _each_tile(tiles: Slide, m: np.ndarray, axis: int) -> Linear:
+    """Multiply each tile by `m`, from an axis of pixels to one of (point, tile)."""
+    point, tap, tile = np.nonzero((abs(m) > 1e-9)[..., None] & tiles.inside)
+    shape = len(m) * tiles.count, tiles.size
+    return sparse(point * tiles.count + tile, tiles.positions[tap, tile], m[point, tap], shape, axis)

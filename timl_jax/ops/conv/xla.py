@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from timl_jax.ops.conv.problem import Problem
@@ -19,26 +18,25 @@ class Plain:
     def y(self, x: jax.Array, w: jax.Array) -> jax.Array:
         """Correlate the input with the weights."""
         windows = self.problem.windows
-        y = lax.conv_general_dilated(
-            lax.collapse(x[..., None], 3),
+        return lax.conv_general_dilated(
+            x,
             w,
             [slide.stride for slide in windows],
             [(slide.before, slide.after) for slide in windows],
             rhs_dilation=[slide.dilation for slide in windows],
-            dimension_numbers=("CHWN", "OIHW", "CHWN"),
+            dimension_numbers=("NHWC", "OIHW", "NHWC"),
             feature_group_count=self.problem.groups,
             precision=self.problem.precision,
         )
-        return y.reshape(*y.shape[:3], *x.shape[3:])
 
     def x(self, w: jax.Array, y: jax.Array) -> jax.Array:
         """Carry a cotangent back to the input."""
-        like = jax.typeof(y).update(shape=self.problem.shapes["x"] + y.shape[3:])
+        like = jax.typeof(y).update(shape=self.problem.array_shape("x", len(y)))
         return jax.linear_transpose(lambda x: self.y(x, w), like)(y)[0]
 
     def w(self, x: jax.Array, y: jax.Array) -> jax.Array:
         """Carry a cotangent back to the weights."""
-        like = jax.typeof(lax.collapse(x[..., None], 3)).update(shape=self.problem.shapes["w"])
+        like = jax.typeof(x).update(shape=self.problem.shapes["w"])
         return jax.linear_transpose(lambda w: self.y(x, w), like)(y)[0]
 
 
@@ -51,36 +49,34 @@ class ChannelsLast:
     def y(self, x: jax.Array, w: jax.Array) -> jax.Array:
         """Correlate the input with the weights."""
         windows = self.problem.windows
-        y = self._convolve(
-            _channels_last(x),
+        return self._convolve(
+            x,
             w.transpose(2, 3, 1, 0),
             [slide.stride for slide in windows],
             [(slide.before, slide.overhang) for slide in windows],
             rhs_dilation=[slide.dilation for slide in windows],
         )
-        return _batch_last(y, x.shape[3:])
 
     def x(self, w: jax.Array, y: jax.Array) -> jax.Array:
         """Correlate the cotangent, spread out by the stride, with the flipped weights."""
         windows, groups = self.problem.windows, self.problem.groups
         grouped = w[..., ::-1, ::-1].reshape(groups, -1, *w.shape[1:])
-        x = self._convolve(
-            _channels_last(y),
+        return self._convolve(
+            y,
             grouped.transpose(3, 4, 1, 0, 2).reshape(*windows.window, -1, self.problem.channels),
             [1, 1],
             [(slide.span - 1 - slide.before, slide.span - 1 - slide.overhang) for slide in windows],
             lhs_dilation=[slide.stride for slide in windows],
             rhs_dilation=[slide.dilation for slide in windows],
         )
-        return _batch_last(x, y.shape[3:])
 
     def w(self, x: jax.Array, y: jax.Array) -> jax.Array:
         """Correlate the input with the cotangent, with channels and examples in each other's place."""
         windows, groups = self.problem.windows, self.problem.groups
-        grouped = x.reshape(groups, x.shape[0] // groups, *windows.size, -1)
+        grouped = x.reshape(*x.shape[:3], groups, -1)
         w = self._convolve(
-            lax.collapse(grouped.transpose(1, 2, 3, 0, 4), 3),
-            jnp.moveaxis(lax.collapse(y[..., None], 3), 0, 3),
+            lax.collapse(grouped.transpose(4, 1, 2, 3, 0), 3),
+            y.transpose(1, 2, 0, 3),
             [slide.dilation for slide in windows],
             [(slide.before, slide.overhang) for slide in windows],
             rhs_dilation=[slide.stride for slide in windows],
@@ -110,12 +106,3 @@ class ChannelsLast:
             precision=self.problem.precision,
         )
         return lax.optimization_barrier(result)
-
-
-def _channels_last(x: jax.Array) -> jax.Array:
-    return lax.collapse(x[..., None], 3).transpose(3, 1, 2, 0)
-
-
-def _batch_last(x: jax.Array, batch: Sequence[int]) -> jax.Array:
-    x = x.transpose(3, 1, 2, 0)
-    return x.reshape(*x.shape[:3], *batch)
