@@ -49,7 +49,9 @@ def pixels(net, count):
 
 
 def new_model(net):
-    return timl.Model(net, *net.init(jax.random.key(0)), timl.data.Transform(mean=128, scale=1 / 64))
+    with jax.default_device("cpu"):
+        weights = jax.device_get(net.init(jax.random.key(0)))
+    return timl.Model(net, *jax.device_put(weights), timl.data.Transform(mean=128, scale=1 / 64))
 
 
 def check_same(expected, found):

@@ -47,12 +47,12 @@ def plain_step(net, dtype, carry, images, labels):
 def measure(net, batch, options):
     """Give each contender's seconds a step, and the seconds that `fit` spent compiling."""
     cost = batch * sum(row[-1] for row in net.summary().rows)
-    steps = int(np.clip(2e12 / cost, 40, 400) if pytorch.GPU else np.clip(8e9 / cost, 2, 50))
+    steps = int(np.clip(2e12 / cost, 40, 400) if pytorch.GPU else np.clip(1.2e10 / cost, 3, 50))
     dtype = jnp.bfloat16 if options.bfloat16 else jnp.float32
     model, (images, labels) = nets.new_model(net), nets.pixels(net, steps * batch)
     last, weights = images.transpose(0, 2, 3, 1), nets.plain_weights(model)
-    expected = model.apply(model.transform(images[:2]))
-    nets.check_same(expected, jax.jit(functools.partial(nets.plain_apply, net))(*weights, last[:2])[0])
+    expected = np.asarray(timl.put(model, "cpu").apply(timl.put(model.transform(images[:2]), "cpu")))
+    nets.check_same(expected, jax.jit(functools.partial(nets.plain_apply, net))(*timl.put(weights, "cpu"), last[:2])[0])
     nets.check_same(jax.nn.softmax(expected), pytorch.predict(pytorch.Module(model).eval(), torch.tensor(images[:2])))
     own = timl.make_train_step(net, OPTIMIZER, transform=model.transform, compute_dtype=dtype)
     own_state = timl.put(timl.TrainState.create(*model.weights, OPTIMIZER, jax.random.key(0)))

@@ -12,6 +12,7 @@ from jax.test_util import check_grads
 import timl_jax as timl
 from tests import reference
 from tests.helpers import TOLERANCE, assert_close, cpu_mesh, eager_and_jit, in_layout, normal, refuses
+from timl_jax.ops.conv import xla
 
 METHODS = ["lax", "im2col", "winograd", "dft", "auto"]
 every_method = pytest.mark.parametrize("method", METHODS)
@@ -168,10 +169,30 @@ def test_nan_stays_in_its_image_and_is_not_lost(method):
         assert_close(found, expected)
 
 
-def test_other_platforms_get_the_lax_convolution_at_full_precision():
+@pytest.mark.parametrize(
+    ("platform", "dtype", "side", "expected"),
+    [
+        ("tpu", "float32", 8, "convolution"),
+        ("cuda", "bfloat16", 8, "convolution"),
+        ("cuda", "float32", 8, "dot_general"),
+        ("cpu", "float32", 8, "dot_general"),
+        ("cpu", "float32", 2**14, "convolution"),
+    ],
+)
+def test_auto_suits_the_platform_and_the_memory_at_full_precision(platform, dtype, side, expected):
     conv = jax.jit(functools.partial(timl.conv2d, method="auto"))
-    text = conv.trace(normal(2, 3, 8, 8), normal(4, 3, 3, 3)).lower(lowering_platforms=("cuda",)).as_text()
-    assert "stablehlo.convolution" in text and "HIGHEST" in text
+    x, w = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(2, 3, side, side), (4, 3, 3, 3)])
+    text = conv.trace(x, w).lower(lowering_platforms=(platform,)).as_text()
+    assert set(re.findall(r"stablehlo\.(convolution|dot_general)", text)) == {expected} and "HIGHEST" in text
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_kernels_for_accelerators_match_the_reference(seed, monkeypatch):
+    monkeypatch.setattr(xla, "ChannelsLast", xla.Plain)
+    x, w, options = random_case(100 + seed)
+    g = normal(*(expected := reference.conv2d(x, w, **options)).shape)
+    found = jax.jit(functools.partial(with_gradients, functools.partial(timl.conv2d, **options)))(x, w, g)
+    assert_close(found, (expected, reference.conv2d(x, w, g, **options)))
 
 
 def test_integer_images_do_not_wrap():

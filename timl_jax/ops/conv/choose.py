@@ -1,4 +1,4 @@
-"""The convolution methods by name, and the cost model behind `"auto"` on a CPU."""
+"""The convolution methods by name, and the cost model behind `"auto"`."""
 
 import functools
 import math
@@ -19,6 +19,8 @@ FACTORED = {"im2col": im2col.kernels, "winograd": winograd.kernels, "dft": dft.k
 # Nanoseconds for each item of `work`. `python -m benchmarks.methods` fits them, and checks the choices.
 _NANOSECONDS = np.array([0.011, 0.05, 0.7, 0.03, 0.17, 0.135, 2000])
 _VECTOR = 16
+# Past this many values in its products, a method would take more memory than its speed is worth.
+_LARGEST = 2**29
 
 
 def kernels(method: str, problem: Problem, batch: int, on_cpu: bool = True) -> Kernels:
@@ -41,10 +43,9 @@ def fastest(problem: Problem, batch: int, encoded: bool = False) -> str:
     """Choose a method from the shapes alone, so that a run is repeatable. The weights may be `encoded` ahead."""
     if depthwise.applies(problem):
         return "depthwise"
-    names = candidates(problem)
-    if len(names) == 1:
-        return names[0]
-    return min(names, key=lambda name: work(name, problem, batch, encoded) @ _NANOSECONDS)
+    counts = {name: work(name, problem, batch, encoded) for name in candidates(problem)}
+    costs = {name: each @ _NANOSECONDS for name, each in counts.items() if max(each[1:4]) <= _LARGEST}
+    return min(costs, key=costs.__getitem__, default="lax")
 
 
 def work(method: str, problem: Problem, batch: int, encoded: bool) -> np.ndarray:

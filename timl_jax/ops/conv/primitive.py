@@ -111,11 +111,15 @@ def _batch(operands: Any, axes: Any, *, result: str, stacked: int, **options: An
     return convolve(a, b, result=result, stacked=stacked + 1, **options), 0
 
 
-def _lower(context: Any, *operands: Any, on_cpu: bool, result: str, problem: Problem, method: str, stacked: int) -> Any:
+def _lower(
+    context: Any, *operands: Any, platform: str, result: str, problem: Problem, method: str, stacked: int
+) -> Any:
     images, output = context.avals_in[1 if result == "x" else 0], context.avals_out[0]
-    batch = math.prod(images.shape[stacked:-3]) or 1
+    batch, on_cpu = math.prod(images.shape[stacked:-3]) or 1, platform == "cpu"
     if method == "auto":
-        method = choose.fastest(problem, batch) if on_cpu else "lax"
+        # cuDNN wins on tensor cores, which full precision cannot use.
+        full = output.dtype.itemsize >= 4 and problem.precision == lax.Precision.HIGHEST
+        method = choose.fastest(problem, batch) if on_cpu or (platform == "cuda" and full) else "lax"
     explicit = output.sharding.mesh.explicit_axes
     partitioned = is_partitioned(context)
     kernel = getattr(choose.kernels(method, problem, batch, on_cpu), result)
@@ -147,5 +151,6 @@ ad.defjvp(
 )
 ad.primitive_transposes[_convolution] = _transpose
 batching.primitive_batchers[_convolution] = _batch
-mlir.register_lowering(_convolution, functools.partial(_lower, on_cpu=False))
-mlir.register_lowering(_convolution, functools.partial(_lower, on_cpu=True), platform="cpu")
+mlir.register_lowering(_convolution, functools.partial(_lower, platform="other"))
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(_convolution, functools.partial(_lower, platform=_platform), platform=_platform)
