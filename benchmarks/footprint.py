@@ -15,6 +15,15 @@ import numpy as np
 import timl_jax as timl
 from benchmarks import nets
 
+FIRST_STEP = """
+import os, jax
+from timl_jax.cli import main
+from timl_jax.train import run
+steps = run.run_steps
+run.run_steps = lambda *arguments: (jax.block_until_ready(steps(*arguments)), os._exit(0))
+main(["train", "digits"])
+"""
+
 
 def megabytes(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
@@ -33,9 +42,8 @@ def training(name, contender):
     model = nets.new_model(getattr(timl.models, name)())
     images, labels = nets.pixels(model.net, 3 * batch)
     if contender == "ours":
-        return growth(
-            lambda: timl.fit(model, timl.data.Dataset(images, labels), batch_size=batch, epochs=1, progress=False)
-        )
+        data = timl.data.Dataset(images, labels)
+        return growth(lambda: timl.fit(model, data, batch_size=batch, epochs=1, progress=False))
     from benchmarks import pytorch
 
     return growth(lambda: pytorch.trainer(pytorch.Module(model), images, labels, batch)())
@@ -89,7 +97,7 @@ def main(options):
         f"peak memory of training {name}, ours and PyTorch's": lambda name=name: "{:.0f} and {:.0f} MB".format(
             *(in_new_process("training", name, who) for who in ("ours", "PyTorch"))
         )
-        for name in ("cifar10_quick", "resnet9", "resnet18")
+        for name in ("cifar10_quick", "vgg", "resnet9", "resnet18", "alexnet")
     }
     rows |= {
         f"`net.memory({batch}).training` of {name}, and measured": lambda case=(name, batch): (
@@ -103,9 +111,7 @@ def main(options):
     rows["importing timl_jax, and jax alone"] = lambda: (
         f"{wall_seconds('-c', 'import timl_jax')} and {wall_seconds('-c', 'import jax')}"
     )
-    rows["`timl train digits --epochs 1`, start to end"] = lambda: wall_seconds(
-        "-m", "timl_jax", "train", "digits", "--epochs", "1"
-    )
+    rows["`timl train digits`, to the end of its first step"] = lambda: wall_seconds("-c", FIRST_STEP)
     print("\n| what | measured |\n| --- | --- |")
     for name, measure in rows.items():
         if options.wants(name):

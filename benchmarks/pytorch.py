@@ -12,6 +12,17 @@ DEVICE = "cuda" if GPU else "cpu"
 torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
 
 
+class Pending:
+    """A result that `jax.block_until_ready` can wait for."""
+
+    def __init__(self, result):
+        self.result = result
+
+    def block_until_ready(self):
+        if GPU:
+            torch.cuda.synchronize()
+
+
 class WithinChannel(nn.Module):
     def __init__(self, layer):
         super().__init__()

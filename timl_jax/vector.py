@@ -11,7 +11,6 @@ from jaxtyping import Array, ArrayLike, Int, Real
 from timl_jax import _checks
 from timl_jax._errors import ArgumentError, DTypeError
 from timl_jax.ops._operator import keeps_width, operator
-from timl_jax.ops.ranking import descending_order
 
 __all__ = ["apply", "argmax", "argsort", "fill", "max", "multiply", "sort", "subtract", "total"]
 
@@ -46,7 +45,7 @@ def argsort(x: Real[ArrayLike, "*batch n"]) -> Int[Array, "*batch n"]:
     >>> argsort(jnp.array([1.0, jnp.nan, 3.0, 1.0]))
     Array([2, 0, 3, 1], dtype=int32)
     """
-    return descending_order(_vector(x))
+    return _descending_order(_vector(x))
 
 
 @keeps_width
@@ -54,7 +53,7 @@ def argsort(x: Real[ArrayLike, "*batch n"]) -> Int[Array, "*batch n"]:
 def sort(x: Real[ArrayLike, "*batch n"]) -> Real[Array, "*batch n"]:
     """Sort in the order of `argsort`."""
     x = _vector(x)
-    return jnp.take_along_axis(x, descending_order(x), -1)
+    return jnp.take_along_axis(x, _descending_order(x), -1)
 
 
 @keeps_width
@@ -114,3 +113,8 @@ def _strided(x: Any, inc: int) -> jax.Array:
     if x.shape[-1] == 0:
         raise ArgumentError("x is empty, so it has no maximum")
     return x[..., :: _checks.integer("inc", inc)]
+
+
+def _descending_order(x: jax.Array) -> jax.Array:
+    # Negating an integer would overflow at its minimum, and wrap if it is unsigned.
+    return jnp.argsort(-x if _checks.is_float(x) else ~x, stable=True).astype(jnp.int32)

@@ -55,13 +55,21 @@ def mean_square_error(
 
 def cross_entropy_terms(logits: jax.Array, targets: jax.Array, axis: int) -> jax.Array:
     """Give the cross-entropy at each label's place."""
-    return _expected(-jax.nn.log_softmax(_checks.widened(logits), axis), targets, axis)
+    logits = _checks.widened(logits)
+    if targets.shape == logits.shape:
+        return _expected(-jax.nn.log_softmax(logits, axis), targets, axis)
+    largest = jax.lax.stop_gradient(logits.max(axis, keepdims=True))
+    return jnp.log(jnp.exp(logits - largest).sum(axis)) + (largest.squeeze(axis) - _expected(logits, targets, axis))
 
 
 def square_error_terms(x: jax.Array, targets: jax.Array, axis: int) -> jax.Array:
     """Give half the squared distance at each label's place."""
     x = _checks.widened(x)
-    return jnp.square(x - _dense(x, targets, axis)).sum(axis) / 2
+    poison: Any = 1
+    if targets.shape != x.shape:
+        labels, poison = _labels(x, targets, axis)
+        targets = labels == jax.lax.broadcasted_iota(int, x.shape, axis)
+    return jnp.square(x - targets.astype(x.dtype)).sum(axis) * (poison / 2)
 
 
 def _multinomial_terms(probs: jax.Array, targets: jax.Array, axis: int) -> jax.Array:
@@ -70,24 +78,25 @@ def _multinomial_terms(probs: jax.Array, targets: jax.Array, axis: int) -> jax.A
     return _expected(-jnp.log(jnp.where((probs >= 0) & (probs < tiny), tiny, probs)), targets, axis)
 
 
-def _expected(surprise: jax.Array, targets: jax.Array, axis: int) -> jax.Array:
-    weights = _dense(surprise, targets, axis)
-    return (weights * jnp.where((weights == 0) & jnp.isinf(surprise), 0, surprise)).sum(axis)
+def _expected(values: jax.Array, targets: jax.Array, axis: int) -> jax.Array:
+    """Weight the values of the classes by their probabilities, or pick each label's."""
+    if targets.shape == values.shape:
+        return (targets.astype(values.dtype) * jnp.where((targets == 0) & jnp.isinf(values), 0, values)).sum(axis)
+    labels, poison = _labels(values, targets, axis)
+    return jnp.take_along_axis(values, labels, axis, mode="clip").squeeze(axis) * poison
 
 
-def _dense(scores: jax.Array, targets: jax.Array, axis: int) -> jax.Array:
-    """Return targets of the scores' shape. A label out of range becomes NaN."""
-    if targets.shape == scores.shape:
-        return targets.astype(scores.dtype)
+def _labels(scores: jax.Array, labels: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
+    """Give the labels with an axis for the classes, and a factor that is NaN for one out of range, or else one."""
     label_shape = scores.shape[:axis] + scores.shape[axis + 1 :]
-    if targets.shape != label_shape or _checks.is_float(targets):
+    if labels.shape != label_shape or _checks.is_float(labels):
         raise ArgumentError(
             f"outputs {scores.shape} need integer labels of shape {label_shape} or targets of shape "
-            f"{scores.shape}; got {targets.dtype} {targets.shape}. Reshape or cast the targets"
+            f"{scores.shape}; got {labels.dtype} {labels.shape}. Reshape or cast the targets"
         )
-    labels = jnp.expand_dims(targets, axis).astype(int)
-    hot = labels == jax.lax.broadcasted_iota(int, scores.shape, axis)
-    return jnp.where((labels >= 0) & (labels < scores.shape[axis]), hot, jnp.nan).astype(scores.dtype)
+    labels = labels.astype(int)
+    known = (labels >= 0) & (labels < scores.shape[axis])
+    return jnp.expand_dims(labels, axis), jnp.where(known, 1, jnp.nan).astype(scores.dtype)
 
 
 def _checked(scores: Any, targets: Any, layout: Layout) -> Any:

@@ -4,7 +4,7 @@ Left alone, it fuses a gather with all that leads up to it, and so computes each
 reads it. It also fuses the reshape before a matrix product, and then cannot vectorise the loop.
 """
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax import lax
@@ -12,13 +12,16 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+Tree = TypeVar("Tree")
+
 _stored = Primitive("timl_stored")
 _barrier = jax.jit(lax.optimization_barrier)
 
 
-def stored(x: jax.Array) -> jax.Array:
-    """Return `x`, and on a CPU have it written to memory here. The same holds for its gradient."""
-    return _stored.bind(x)
+def stored(x: Tree) -> Tree:
+    """Return some arrays, and on a CPU have all written to memory before any is read. So too for their gradients."""
+    leaves, structure = jax.tree.flatten(x)
+    return structure.unflatten(_stored.bind(*leaves)) if leaves else x
 
 
 def is_partitioned(context: Any) -> bool:
@@ -26,19 +29,20 @@ def is_partitioned(context: Any) -> bool:
     return getattr(context.module_context.axis_context, "num_devices", 1) > 1
 
 
-def _call(x: jax.Array) -> jax.Array:
+def _call(*arrays: jax.Array) -> Any:
     # jax 0.10 drops a bare barrier before it fuses, but keeps a call that may not be inlined.
     with set_xla_metadata(inlineable=False):
-        return _barrier(x)
+        return _barrier(arrays)
 
 
-def _lower_on_cpu(context: Any, x: Any) -> Any:
-    return [x] if is_partitioned(context) else mlir.lower_fun(_call, multiple_results=False)(context, x)
+def _lower_on_cpu(context: Any, *arrays: Any) -> Any:
+    return arrays if is_partitioned(context) else mlir.lower_fun(_call)(context, *arrays)
 
 
-_stored.def_impl(lambda x: x)
-_stored.def_abstract_eval(lambda x: x)
-ad.deflinear2(_stored, lambda cotangent, x: [stored(cotangent)])
-batching.defvectorized(_stored)
-mlir.register_lowering(_stored, lambda context, x: [x])
+_stored.multiple_results = True
+_stored.def_impl(lambda *arrays: arrays)
+_stored.def_abstract_eval(lambda *arrays: arrays)
+ad.deflinear2(_stored, lambda cotangents, *arrays: stored([*map(ad.instantiate_zeros, cotangents)]))
+batching.primitive_batchers[_stored] = lambda arrays, axes: (stored(arrays), axes)
+mlir.register_lowering(_stored, lambda context, *arrays: arrays)
 mlir.register_lowering(_stored, _lower_on_cpu, platform="cpu")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Real
 
 from timl_jax import _checks
@@ -39,7 +40,12 @@ class Neighbours(NamedTuple):
         for axis in self.axes:
             length = x.shape[axis]
             shifts = np.arange(max(-before, 1 - length), min(self.size - before, length))
-            x = taps.add_rows(x, shifts[:, None] + np.arange(length), axis)
+            if axis < x.ndim - 1:
+                x = taps.add_rows(x, shifts[:, None] + np.arange(length), axis)
+            else:  # a gather along the innermost axis does not vectorise
+                padded = stored(jnp.pad(x, [(0, 0)] * axis + [(-shifts[0], shifts[-1])]))
+                shifted = functools.partial(lax.dynamic_slice_in_dim, padded, slice_size=length, axis=axis)
+                x = taps.reduce_rows(shifted, jnp.add, shifts - shifts[0])
         return x / self.size ** len(self.axes)
 
 

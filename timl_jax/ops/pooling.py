@@ -171,8 +171,8 @@ def window_means(x: jax.Array, windows: Windows, axes: Axes, count_padding: bool
     """Mean-pool an array of any layout."""
     total = _checks.widened(x)
     for each in _passes(windows):
-        total = stored(_sums(stored(total), each, axes))
-    return (total / _areas(total, windows, axes, count_padding)).astype(x.dtype)
+        total = _sums(stored(total), each, axes)
+    return stored(total / _areas(total, windows, axes, count_padding)).astype(x.dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))

@@ -12,14 +12,8 @@ from timl_jax._errors import ArgumentError
 from timl_jax.ops._operator import keeps_width, operator
 
 
-def descending_order(x: jax.Array) -> jax.Array:
-    """Give the stable order from largest to smallest along the last axis, with NaN last."""
-    # Negating an integer would overflow at its minimum, and wrap if it is unsigned.
-    return jnp.argsort(-x if _checks.is_float(x) else ~x, stable=True).astype(jnp.int32)
-
-
 def label_rank(scores: jax.Array, labels: jax.Array) -> jax.Array:
-    """Give each label's place in `descending_order` of axis 1, without sorting. With a NaN it is past all."""
+    """Give each label's place in the order of `top_n` along axis 1, without sorting. With a NaN it is past all."""
     labels = labels[:, None].astype(int)
     classes = jax.lax.broadcasted_iota(int, scores.shape, 1)
     own = jnp.where(classes == labels, scores, 0).sum(1, keepdims=True)
@@ -40,7 +34,12 @@ def top_n(scores: Real[ArrayLike, "*batch classes"], n: int = 1) -> Int[Array, "
     scores = jnp.asarray(scores)
     if scores.ndim == 0 or _checks.integer("n", n) > scores.shape[-1]:
         raise ArgumentError(f"n={n} is more than the classes in the last axis of scores {scores.shape}")
-    return jnp.where(jnp.isnan(scores).any(-1, keepdims=True), -1, descending_order(scores)[..., :n])
+    if _checks.is_float(scores) or scores.dtype.itemsize < 4:
+        # `top_k` orders by the bits: -0.0 is below 0.0, and a NaN is above everything only if its sign is clear.
+        scores = _checks.widened(scores)
+        scores = jnp.where((scores == 0) | jnp.isnan(scores), jnp.abs(scores), scores)
+    values, best = jax.lax.top_k(scores, n)
+    return jnp.where(jnp.isnan(values).any(-1, keepdims=True), -1, best)
 
 
 def count_correct(top_labels: Int[ArrayLike, "*batch n"], labels: Int[ArrayLike, "*batch"]) -> Int[Array, ""]:

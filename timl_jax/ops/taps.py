@@ -24,6 +24,8 @@ _UNROLLED = 16
 
 def take(x: jax.Array, table: Any, axis: int) -> jax.Array:
     """Replace `axis` by the axes of `table`, whose entries are clamped to it."""
+    if isinstance(table, np.ndarray) and np.array_equal(table, np.arange(x.shape[axis])):
+        return x
     return jnp.take(x, table, axis=axis, mode="clip")
 
 
@@ -104,4 +106,5 @@ def tangent_from(backward: Callable[[jax.Array], jax.Array], output: jax.Array, 
 
     Reverse mode transposes the result once more, and so runs exactly the gathers of `backward`.
     """
-    return jax.linear_transpose(backward, output)(tangent)[0]
+    # The checkpoint keeps the masks of `backward` from being saved at full size.
+    return jax.checkpoint(lambda t: jax.linear_transpose(backward, output)(t)[0], prevent_cse=False)(tangent)

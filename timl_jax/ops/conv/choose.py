@@ -17,8 +17,8 @@ METHODS = get_args(Method)
 FACTORED = {"im2col": im2col.kernels, "winograd": winograd.kernels, "dft": dft.kernels}
 
 # Nanoseconds for each item of `work`. `python -m benchmarks.methods` fits them, and checks the choices.
-_NANOSECONDS = np.array([0.011, 0.05, 0.7, 0.03, 0.17, 0.135, 2000])
-_VECTOR = 16
+_NANOSECONDS = np.array([0.011, 0.05, 0.7, 0.03, 0.17, 0.135, 2000, 0.2])
+_VECTOR, _CACHE = 16, 2**22
 # Past this many values in its products, a method would take more memory than its speed is worth.
 _LARGEST = 2**29
 
@@ -52,7 +52,8 @@ def work(method: str, problem: Problem, batch: int, encoded: bool) -> np.ndarray
     """Trace a method's forward pass and count what it does.
 
     Returns its multiply-adds, in whole vectors; the values in the left, right and result matrices of its products;
-    the values that it copies; the terms of its sparse products; and its dense products.
+    the values that it copies; the terms of its sparse products; its dense products; and the values of
+    their matrices that overflow the cache.
     """
     factored = FACTORED[method](problem, batch)
     x, w = (jax.ShapeDtypeStruct(problem.array_shape(name, batch), "float32") for name in "xw")
@@ -69,9 +70,9 @@ def _count(fn: Callable[..., jax.Array], *arguments: jax.ShapeDtypeStruct) -> np
         if step.primitive.name == "dot_general":
             rows = math.prod(shapes[0][:-1])
             columns = -(-sizes[2] // rows // _VECTOR) * _VECTOR
-            counts += [sizes[0] * columns, *sizes, 0, 0, 1]
+            counts += [sizes[0] * columns, *sizes, 0, 0, 1, sum(max(size - _CACHE, 0) for size in sizes)]
         elif step.primitive.name in ("gather", "transpose"):
-            counts += [0, 0, 0, 0, sizes[-1], 0, 0]
+            counts += [0, 0, 0, 0, sizes[-1], 0, 0, 0]
         elif step.primitive.name == "mul":
-            counts += [0, 0, 0, 0, 0, sizes[-1], 0]
+            counts += [0, 0, 0, 0, 0, sizes[-1], 0, 0]
     return counts
