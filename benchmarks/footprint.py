@@ -16,11 +16,11 @@ import timl_jax as timl
 from benchmarks import nets
 
 FIRST_STEP = """
-import os, jax
+import os
 from timl_jax.cli import main
 from timl_jax.train import run
-steps = run.run_steps
-run.run_steps = lambda *arguments: (jax.block_until_ready(steps(*arguments)), os._exit(0))
+call = run.Run._call
+run.Run._call = lambda *arguments: (call(*arguments), os._exit(0))
 main(["train", "digits"])
 """
 

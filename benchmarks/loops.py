@@ -1,4 +1,4 @@
-"""Convolution gradients inside a user's `scan` and `vmap`, beside the same work written out."""
+"""Gradients inside a user's `scan` and `vmap`, beside the same work as a loop."""
 
 import functools
 
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import timl_jax as timl
+from benchmarks import nets
 from benchmarks.timing import Report, race
 
 MEMBERS = 4
@@ -25,14 +26,34 @@ def measure(transform, method, layout):
         return jax.lax.scan(lambda _, pair: (None, gradient(*pair)), None, (xs, ws))[1]
 
     ours = scanned if transform == "scan" else jax.vmap(gradient)
-    return race(
-        {name: functools.partial(jax.jit(fn), xs, ws) for name, fn in [("ours", ours), ("unrolled", unrolled)]}, 5
-    )
+    return against_loops(ours, gradient, unrolled, xs, ws)
+
+
+def against_loops(ours, one, unrolled, *stacks):
+    members = [jax.tree.map(lambda stack, n=n: stack[n], stacks) for n in range(MEMBERS)]
+    one = jax.jit(one)
+    jitted = {name: functools.partial(jax.jit(fn), *stacks) for name, fn in [("ours", ours), ("unrolled", unrolled)]}
+    return race(jitted | {"Python loop": lambda: [one(*member) for member in members]}, 5)
+
+
+def ensemble(name):
+    net = getattr(timl.models, name)()
+    stacks = jax.vmap(net.init)(jax.random.split(jax.random.key(0), MEMBERS))
+    images, labels = jax.device_put(nets.pixels(net, 32))
+    gradient = jax.grad(lambda *weights: timl.cross_entropy(net.apply(*weights, images / 255, train=True)[0], labels))
+
+    def unrolled(*stacks):
+        return [gradient(*jax.tree.map(lambda stack, n=n: stack[n], stacks)) for n in range(MEMBERS)]
+
+    return against_loops(jax.vmap(gradient), gradient, unrolled, *stacks)
 
 
 def main(options):
-    report = Report(f"{MEMBERS} gradients", ["unrolled"])
+    report = Report(f"{MEMBERS} gradients", ["Python loop", "unrolled"])
     for transform, layout in [("scan", "NCHW"), ("scan", "NHWC"), ("vmap over weights", "NCHW")]:
-        for method in ("lax", "im2col", "winograd", "dft"):
+        for method in ("lax", "auto"):
             if options.wants(name := f"{transform}, {method}, {layout}"):
                 report.row(name, measure(transform, method, layout))
+    for net in ("lenet", "cifar10_quick", "separable"):
+        if options.wants(name := f"vmap over weights, {net}, batch 32"):
+            report.row(name, ensemble(net))

@@ -1,3 +1,4 @@
+import os
 import struct
 import unicodedata
 import zlib
@@ -159,6 +160,18 @@ def test_mixed_sizes_and_channels(tmp_path):
     save(tmp_path / "b/1.png", PICTURE[:, :, :24])
     assert timl.data.load(tmp_path).train.image_shape == (3, 24, 24)
     assert timl.data.load(tmp_path, size=(5, 7), channels=1).train.image_shape == (1, 5, 7)
+
+
+def test_the_cache_clears_what_a_killed_process_left_but_not_work_in_progress(tmp_path):
+    save(tmp_path / "images/a/1.png")
+    timl.data.load(tmp_path / "images", cache=(cache := tmp_path / "cache"))
+    (file,) = cache.iterdir()
+    old, new = (cache / f".{file.name}.{letter * 8}.partial" for letter in "ab")
+    for folder in (old, new):
+        folder.mkdir()
+    os.utime(old, (0, 0))
+    timl.data.load(tmp_path / "images", cache=cache)
+    assert set(cache.iterdir()) == {file, new}
 
 
 def test_the_cache_is_memory_mapped_and_notices_changes(tmp_path):

@@ -1,6 +1,8 @@
 import dataclasses
+import gc
 import json
 import os
+import weakref
 from pathlib import Path
 
 import chex
@@ -13,7 +15,7 @@ import safetensors.numpy
 
 import timl_jax as timl
 from tests import reference
-from tests.helpers import assert_close, refuses, write_folder
+from tests.helpers import assert_close, normal, refuses, write_folder
 from tests.nets import Gate, busy_weights
 from timl_jax import layers as L
 from timl_jax.data import Dataset, Transform
@@ -31,6 +33,40 @@ def test_predict_takes_arrays_and_paths_in_any_batches(model, digits, tmp_path):
     found = [model.predict(images, batch_size=4), model.predict(paths), model.predict(digits.test[:11])]
     assert_close([*found, model.predict(paths[2]), model.predict(images[2])], [expected] * 3 + [expected[2]] * 2)
     assert model.predict(images[:0]).shape == (0, 10)
+
+
+@pytest.mark.parametrize("batch_size", [1, 16])
+def test_predict_from_encoded_weights_matches_the_lax_convolution(batch_size):
+    layers = [L.Conv(32, 3), L.Conv(32, 3, padding=1), L.Conv(32, 5), L.Conv(32, 3, groups=32), L.Conv(4, 2, groups=2)]
+    net, images = timl.Net((3, 16, 16), layers), normal(35, 3, 16, 16)
+    model = timl.Model(net, *net.init(jax.random.key(0)), classifier=False)
+    expected, _ = dataclasses.replace(net, conv_method="lax").apply(*model.weights, images)
+    assert_close(model.predict(images, batch_size=batch_size), expected, 1e-4)
+
+
+@pytest.mark.parametrize("kind", [jnp.array, np.array])
+def test_predict_sees_weights_that_were_changed_in_place(kind):
+    model = timl.Model(timl.Net((1, 2, 2), [L.Conv(1, 2, bias=False)]), {"conv1": {"weight": kind(normal(1, 1, 2, 2))}})
+    before = model.predict(images := normal(1, 1, 2, 2, seed=1))
+    model.params["conv1"]["weight"] *= 2
+    assert_close(model.predict(images), 2 * before)
+
+
+def test_predict_keeps_neither_the_model_nor_its_weights_alive():
+    net = timl.Net((1, 2, 2), [L.Conv(1, 2)])
+    model = timl.Model(net, *net.init(jax.random.key(0)))
+    model.predict(normal(3, 1, 2, 2), batch_size=1)
+    references = [weakref.ref(each) for each in (model, *jax.tree.leaves(model))]
+    del model
+    gc.collect()
+    assert not any(reference() is not None for reference in references)
+
+
+def test_every_batch_keeps_float64():
+    with jax.enable_x64():
+        weight, images = normal(1, 1, 2, 2, dtype=float), normal(5, 1, 2, 2, seed=1, dtype=float)
+        model = timl.Model(timl.Net((1, 2, 2), [L.Conv(1, 2, bias=False)]), {"conv1": {"weight": jnp.array(weight)}})
+        assert_close(model.predict(images, batch_size=2), reference.conv2d(images, weight), 1e-12)
 
 
 def test_evaluate_matches_counting_by_hand(model, digits):

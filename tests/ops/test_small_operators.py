@@ -254,3 +254,23 @@ def test_initialisers_scale_by_the_fan_in():
     assert draw(timl.init.he()).var() == pytest.approx(2 / 108, rel=0.03)
     assert draw(timl.init.gaussian(0.1, mean=1)).std() == pytest.approx(0.1, rel=0.03)
     assert draw(timl.init.uniform(-1, 3)).mean() == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.float32([0.0, -0.0, 1, -np.inf, np.inf]),
+        np.float16([0.0, -0.0, -1]),
+        np.uint8([0, 255, 3]),
+        np.int32([-(2**31), 2**31 - 1, 2**31 - 2]),
+        np.uint32([0, 2**32 - 1, 2**32 - 2]),
+    ],
+    ids=lambda values: values.dtype.name,
+)
+def test_top_n_is_a_stable_descending_sort(values):
+    scores = np.random.default_rng(0).choice(values, (40, 1100))
+    scores[:20, :] = np.minimum(scores[:20], values[0])
+    expected = np.argsort(-scores.astype(float), kind="stable")[:, :5]
+    if scores.dtype.kind == "f":
+        scores[[0, 1], 700], expected[:2] = [np.nan, -np.nan], -1
+    np.testing.assert_array_equal(timl.top_n(scores, 5), expected)

@@ -72,6 +72,7 @@ def test_ctrl_c_inside_a_call_returns_the_run_and_checkpoints_it(tmp_path, monke
             signal.raise_signal(signal.SIGINT)
         return result
 
+    interrupted.lower = run_steps.lower
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     with monkeypatch.context() as patch:
         patch.setattr(run, "run_steps", interrupted)

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import math
 import shutil
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from timl_jax._checks import Shape
 from timl_jax._errors import FileError
 from timl_jax._files import PathLike, as_path, reading, replacing
 
+_DAY = 24 * 3600
+
 
 def cached(
     cache: PathLike, request: Any, paths: Sequence[Path], shape: Callable[[], Shape], fill: Callable[[np.ndarray], Any]
@@ -22,6 +25,10 @@ def cached(
     folder, prefix = as_path(cache), f"timl-{_digest(request)}"
     with reading(cache, "a cache folder"):
         folder.mkdir(parents=True, exist_ok=True)
+        # What a killed process left. A newer one may be another process's, at work.
+        for leftover in folder.glob(f".{prefix}-*.partial"):
+            if time.time() - leftover.stat().st_mtime > _DAY:
+                shutil.rmtree(leftover, ignore_errors=True)
     file = folder / f"{prefix}-{_digest([_version(path) for path in paths])}.npy"
     with contextlib.suppress(FileNotFoundError, ValueError, EOFError):  # absent or cut short: make it again
         return np.load(file, mmap_mode="r")

@@ -19,28 +19,7 @@ from timl_jax.data._streams import files_under
 
 # Formats that need a plug-in are here too, so that they are refused by name and not skipped.
 _SUFFIXES = frozenset(
-    f".{suffix}"
-    for suffix in [
-        "jpg",
-        "jpeg",
-        "jpe",
-        "jfif",
-        "png",
-        "bmp",
-        "gif",
-        "tif",
-        "tiff",
-        "webp",
-        "ppm",
-        "pgm",
-        "pbm",
-        "pnm",
-        "avif",
-        "heic",
-        "heif",
-        "jp2",
-        "jxl",
-    ]
+    ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .pbm .pnm .avif .heic .heif .jp2 .jxl".split()
 )
 _GREY = frozenset({"1", "L", "LA", "I", "I;16", "I;16L", "I;16B", "F"})
 

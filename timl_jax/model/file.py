@@ -1,6 +1,7 @@
 """The model file: one safetensors file, with the structure as JSON in its metadata."""
 
 import dataclasses
+import functools
 import json
 import zlib
 from collections.abc import Mapping
@@ -43,7 +44,7 @@ def load(path: PathLike, *, device_id: DeviceId | None = None) -> Model:
     Without a `device_id`, the weights follow the data that they are used with.
     """
     target = None if device_id is None else device(device_id)
-    return jax.device_put(ModelFile(path).model(), target)
+    return jax.device_put(ModelFile(path).model, target)
 
 
 def load_train_state(path: PathLike, optimizer: Any, *, device_id: DeviceId | None = None) -> TrainState:
@@ -112,8 +113,9 @@ class ModelFile:
         """Read one of the file's pytrees."""
         return unflatten(prefix, like, self.tensors, self.path)
 
+    @functools.cached_property
     def model(self) -> Model:
-        """Rebuild the model, on the host."""
+        """The model, on the host."""
         try:
             header = self.header
             net, held_out = Net.from_json(json.dumps(header["net"])), header["held_out"]
@@ -141,7 +143,7 @@ class ModelFile:
 
     def train_state(self, optimizer: Any) -> TrainState:
         """Rebuild the training state, on the host."""
-        model = self.model()
+        model = self.model
         if self.header["level"] != "state":
             raise FormatError(f"{self.path} was saved at level {self.header['level']!r}, with no training state")
 

@@ -8,7 +8,7 @@ import numpy as np
 from timl_jax._errors import ArgumentError
 from timl_jax.data import Dataset
 
-_SAMPLES = 64
+_FRACTION, _SAMPLES = 0.2, 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +24,11 @@ class HeldOut:
     samples: tuple[int, ...]
 
     @classmethod
-    def split(cls, data: Dataset, fraction: float = 0.2, seed: int = 0) -> tuple[Dataset, Dataset, "HeldOut"]:
+    def split(cls, data: Dataset, seed: int) -> tuple[Dataset, Dataset, "HeldOut"]:
         """Split `data`, and also return the record."""
-        train, held_out = data.split(fraction, seed=seed)
+        train, held_out = data.split(_FRACTION, seed=seed)
         samples = _image_checksums(train[:: max(len(train) // _SAMPLES, 1)])
-        return (train, held_out, cls(fraction, seed, _checksum(data, _image_checksums(data)), tuple(samples.tolist())))
+        return train, held_out, cls(_FRACTION, seed, _checksum(data, _image_checksums(data)), tuple(samples.tolist()))
 
     def unseen(self, data: Dataset) -> Dataset:
         """Return the held-out part of the set that was split, and any other data whole."""

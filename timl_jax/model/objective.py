@@ -1,7 +1,7 @@
 """What training minimises and evaluation reports, for one batch."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -54,6 +54,15 @@ class Objective:
         if not callable(self.cost):
             _checks.choice("cost", self.cost, (None, *_TERMS))
         _checks.integer("top_n", self.top_n)
+
+    def weighted(self, net: Net, class_weight: Sequence[float] | None) -> "Objective":
+        """Give each of the net's classes a weight, or none."""
+        weights, classes = None if class_weight is None else tuple(map(float, class_weight)), net.output_shape[0]
+        if weights is not None and not (
+            len(weights) == classes and all(0 <= w < np.inf for w in weights) and any(weights)
+        ):
+            raise ArgumentError(f"class_weight must be {classes} numbers of at least 0, not all 0; got {weights}")
+        return dataclasses.replace(self, class_weight=weights)
 
     def check_targets(self, net: Net, targets: Any) -> None:
         """Refuse labels that the net has no output for, and targets that are not finite."""

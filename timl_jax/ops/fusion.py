@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import jax
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -21,7 +22,7 @@ _barrier = jax.jit(lax.optimization_barrier)
 def stored(x: Tree) -> Tree:
     """Return some arrays, and on a CPU have all written to memory before any is read. So too for their gradients."""
     leaves, structure = jax.tree.flatten(x)
-    return structure.unflatten(_stored.bind(*leaves)) if leaves else x
+    return jax.tree.unflatten(structure, _stored.bind(*leaves)) if leaves else x
 
 
 def is_partitioned(context: Any) -> bool:
@@ -30,6 +31,8 @@ def is_partitioned(context: Any) -> bool:
 
 
 def _call(*arrays: jax.Array) -> Any:
+    # jax 0.12 would otherwise turn the transpose before a barrier into a layout, and copy after the barrier.
+    arrays = tuple(with_layout_constraint(x, Layout(tuple(range(x.ndim)))) for x in arrays)
     # jax 0.10 drops a bare barrier before it fuses, but keeps a call that may not be inlined.
     with set_xla_metadata(inlineable=False):
         return _barrier(arrays)

@@ -1,7 +1,7 @@
-"""Reading the taps of sliding windows, and the adjoint that adds them back.
+"""Reading and combining the taps of sliding windows.
 
-Both directions are gathers through constant tables. XLA's CPU backend fuses those and runs them at the speed
-of a copy, where stacked slices, interior padding and scatters are 3 to 50 times slower.
+Forward and backward, these are gathers through constant tables. XLA's CPU backend fuses those and runs them
+at the speed of a copy, where stacked slices, interior padding and scatters are 3 to 50 times slower.
 """
 
 import functools
@@ -92,13 +92,6 @@ def padded(x: jax.Array, windows: Windows) -> jax.Array:
 def unfold(x: jax.Array, slide: Slide, axis: int) -> jax.Array:
     """Replace an axis of pixels by two, (tap, window), with zeros in the padding."""
     return take_or_zero(x, slide.positions, axis)
-
-
-def fold(taps: jax.Array, slide: Slide, axis: int) -> jax.Array:
-    """Add the (tap, window) axes back into one of pixels: the adjoint of `unfold`."""
-    tap, window = slide.readers()
-    merged = taps.reshape(*taps.shape[:axis], -1, *taps.shape[axis + 2 :])
-    return add_rows(merged, np.where(tap < 0, -1, tap * slide.count + window), axis)
 
 
 def tangent_from(backward: Callable[[jax.Array], jax.Array], output: jax.Array, tangent: jax.Array) -> jax.Array:

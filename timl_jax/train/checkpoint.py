@@ -68,7 +68,7 @@ class Checkpoint:
             if (saved := run["settings"].get(name)) != value:
                 raise ArgumentError(f"cannot resume {self.path}: its {name} was {saved}, and is now {value}")
         # A shuffling iterable gives other statistics each time, so the saved normalisation holds.
-        self.model = dataclasses.replace(self.model, transform=file.model().transform)
+        self.model = dataclasses.replace(self.model, transform=file.model.transform)
         history.step_loss, history.interrupted = file.tensors["step_loss"].tolist(), False
         best = file.tree("best", self.model.net.weight_shapes) if history.best_epoch else None
         return Progress(file.train_state(optimizer), history, file.tensors["totals"], run["seconds"], best)

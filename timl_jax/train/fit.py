@@ -26,7 +26,7 @@ from timl_jax.train.checkpoint import Checkpoint, Progress
 from timl_jax.train.history import History
 from timl_jax.train.run import Callback, Run
 from timl_jax.train.sharding import Placement
-from timl_jax.train.step import TrainStep, make_train_step
+from timl_jax.train.step import TrainStep
 
 
 def fit(
@@ -101,16 +101,9 @@ def fit(
     if optimizer is None:
         recipe = defaults.Recipe.choose(model, learning_rate, epochs * source.steps)
         optimizer = defaults.default_optimizer(recipe)
-    step = make_train_step(
-        model.net,
-        optimizer,
-        class_weight=defaults.class_weights(class_weight, model, train),
-        transform=transform,
-        freeze=freeze,
-        compute_dtype=compute_dtype,
-        axis_name=placement.axis_name,
-    )
-    step = dataclasses.replace(step, objective=dataclasses.replace(objective, class_weight=step.objective.class_weight))
+    objective = objective.weighted(model.net, defaults.class_weights(class_weight, model, train))
+    frozen = model.net.matching(freeze)
+    step = TrainStep(model.net, optimizer, objective, transform, frozen, compute_dtype, placement.axis_name)
     file = done = None
     if checkpoint is not None:
         settings = _settings(step, feed) | {"learning rate, step count and head": recipe, "keep_best": keep_best}

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import dataclasses
 import math
 import signal
@@ -44,6 +45,7 @@ class Run:
     callback: Callback | None
     checkpoint: Checkpoint | None
     checkpoint_seconds: float
+    compiled: bool = False
     steps_a_call: int = 1
     saved_at: float = dataclasses.field(default_factory=time.monotonic)
 
@@ -82,12 +84,15 @@ class Run:
 
     def _call(self, block: Block, steps: range) -> int:
         """Run some steps of a block, and return how many."""
-        progress, started = self.progress, time.perf_counter()
-        bounds = np.int32(steps.start), np.int32(steps.stop)
+        progress, bounds = self.progress, (np.int32(steps.start), np.int32(steps.stop))
+        arguments = self.step, self.feed.placement, progress.state, *block[:3], *bounds
+        if not self.compiled:
+            run_steps.lower(*arguments).compile()
+            _release_freed_memory()
+            self.compiled = True
+        started = time.perf_counter()
         with _deferred_interrupt():  # the old state is donated, so the new one must be stored
-            progress.state, reached, log = run_steps(
-                self.step, self.feed.placement, progress.state, *block[:3], *bounds
-            )
+            progress.state, reached, log = run_steps(*arguments)
             totals = np.asarray(log)[steps.start : int(reached)]
             progress.totals = np.concatenate([progress.totals, totals])
             progress.history.step_loss += (totals[:, 0] / np.where(totals[:, 1] > 0, totals[:, 1], 1)).tolist()
@@ -134,6 +139,12 @@ class Run:
     def _diverged(self, what: str) -> DivergenceError:
         step = len(self.progress.history.step_loss)
         return DivergenceError(f"training diverged at step {step}: {what}; lower the learning rate, or check the data")
+
+
+def _release_freed_memory() -> None:
+    """Have glibc give back the 300 MB or more that compiling used, before the steps take theirs."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 @contextlib.contextmanager

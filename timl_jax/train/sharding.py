@@ -23,14 +23,8 @@ class Placement:
     @classmethod
     def of(cls, device_id: DeviceId | Sequence[DeviceId]) -> "Placement":
         """Resolve one id, a list of them, or "all". Every process gives the same share of its own devices."""
-        ids = (
-            devices()
-            if device_id == "all"
-            else device_id
-            if isinstance(device_id, list | tuple | range)
-            else [device_id]
-        )
-        local = [device(each) for each in ids]
+        ids = device_id if isinstance(device_id, list | tuple | range) else [device_id]
+        local = devices() if device_id == "all" else [device(each) for each in ids]
         if not local or len(set(local)) < len(local) or len({each.platform for each in local}) > 1:
             raise ArgumentError(f"device_id must name different devices of one platform, got {device_id!r}")
         platform = local[0].platform

@@ -39,6 +39,10 @@ class TrainStep:
     compute_dtype: DTypeLike | None
     axis_name: Hashable | None
 
+    def __post_init__(self) -> None:
+        if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
+            raise DTypeError(f"optimizer must be an optax optimiser, such as optax.adam(1e-3); got {self.optimizer!r}")
+
     def __call__(
         self, state: TrainState, images: ArrayLike, targets: ArrayLike, mask: Bool[ArrayLike, "batch"] | None = None
     ) -> tuple[TrainState, Metrics]:
@@ -103,14 +107,5 @@ def make_train_step(
     """
     if not isinstance(net, Net):
         raise DTypeError(f"make_train_step takes a Net, such as model.net; got {type(net).__name__}")
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise DTypeError(f"optimizer must be an optax optimiser, such as optax.adam(1e-3); got {optimizer!r}")
-    weights = None if class_weight is None else tuple(map(float, class_weight))
-    if weights is not None and not (
-        len(weights) == net.output_shape[0] and all(0 <= w < jnp.inf for w in weights) and any(weights)
-    ):
-        raise ArgumentError(
-            f"class_weight must be {net.output_shape[0]} numbers of at least 0, not all 0; got {weights}"
-        )
-    objective = Objective(cost, weights, ignore_label)
+    objective = Objective(cost, None, ignore_label).weighted(net, class_weight)
     return TrainStep(net, optimizer, objective, transform, net.matching(freeze), compute_dtype, axis_name)

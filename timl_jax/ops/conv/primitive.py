@@ -141,7 +141,8 @@ def _lower(
 
 
 def _looped(kernel: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    return lambda *operands: lax.map(lambda each: kernel(*each), operands)
+    # Two at a time, one can run on the cores that the other leaves idle.
+    return lambda *operands: lax.scan(lambda _, each: (None, kernel(*each)), None, operands, unroll=2)[1]
 
 
 ad.defjvp(
