@@ -13,7 +13,7 @@ import timl_jax as timl
 from benchmarks import nets, pytorch
 from benchmarks.timing import Report, race
 
-PEERS = ["ONNX Runtime", "PyTorch", "plain JAX"]
+PEERS = ["fastest peer", "ONNX Runtime", "PyTorch", "plain JAX"]
 
 
 def runners(model, options):
@@ -50,5 +50,7 @@ def main(options):
             for contender in contenders.values() if batch == 1 else ():
                 nets.check_same(contenders["ours"](), contender())
             heavy = batch * sum(row[-1] for row in net.summary().rows) > 1e10 and not pytorch.GPU
-            report.row(f"{name}, {batch}", race(contenders, rounds=3 if heavy else 5))
+            times = race(contenders, rounds=3 if heavy else 5)
+            times |= {f"fastest peer/{way}": times[way] for way in times if way not in ("ours", "plain JAX")}
+            report.row(f"{name}, {batch}", times)
     report.close()

@@ -13,9 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from timl_jax.ops.fusion import stored
 from timl_jax.ops.layout import Axes, along
-from timl_jax.ops.windows import Slide, Windows
+from timl_jax.ops.windows import Slide
 
 Binary = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -81,12 +80,6 @@ def add_grid(x: jax.Array, tables: Sequence[np.ndarray], axes: Axes) -> jax.Arra
 def add_rows(x: jax.Array, table: np.ndarray, axis: int) -> jax.Array:
     """Sum `take_or_zero` over the rows of a table."""
     return reduce_rows(lambda row: take_or_zero(x, row, axis), jnp.add, table)
-
-
-def padded(x: jax.Array, windows: Windows) -> jax.Array:
-    """Store NHWC images with the zeros that their windows reach."""
-    sides = [(slide.before, max(slide.overhang, 0)) for slide in windows]
-    return stored(jnp.pad(x, [(0, 0), *sides, (0, 0)]))
 
 
 def unfold(x: jax.Array, slide: Slide, axis: int) -> jax.Array:

@@ -44,17 +44,13 @@ def kernels(problem: Problem, batch: int) -> Factored:
 def _patches(x: jax.Array, windows: Windows) -> jax.Array:
     """Map NHWC images to (image, window row, window col, row tap, col tap, channel)."""
     rows, cols = windows
-    x = taps.padded(x, windows)
-
-    starts = np.meshgrid(rows.starts + rows.before, cols.starts + cols.before, indexing="ij")
-    block = lax.gather(
-        x,
-        np.stack(starts, -1),
-        lax.GatherDimensionNumbers((0, 3, 4, 5), (), (1, 2)),
-        (len(x), rows.span, cols.span, x.shape[3]),
-        mode="promise_in_bounds",
-    )
-    return lax.slice(block, (0,) * 6, block.shape, (1, 1, 1, rows.dilation, cols.dilation, 1))
+    padded = stored(jnp.pad(x, [(0, 0), *((slide.before, max(slide.overhang, 0)) for slide in windows), (0, 0)]))
+    corners = np.stack(np.meshgrid(rows.starts + rows.before, cols.starts + cols.before, indexing="ij"), -1)
+    # Gathering whole blocks keeps the runs long even when there are few channels.
+    axes = lax.GatherDimensionNumbers(offset_dims=(0, 3, 4, 5), collapsed_slice_dims=(), start_index_map=(1, 2))
+    block = len(x), rows.span, cols.span, x.shape[3]
+    blocks = lax.gather(padded, corners, axes, block, mode="promise_in_bounds")
+    return lax.slice(blocks, (0,) * 6, blocks.shape, (1, 1, 1, rows.dilation, cols.dilation, 1))
 
 
 def _overlap(patches: jax.Array, windows: Windows) -> jax.Array:

@@ -36,6 +36,7 @@ class Linear(NamedTuple):
         return Linear(lambda x: then.apply(self.apply(x)), lambda x: self.adjoint(then.adjoint(x)))
 
 
+# `STORED.T` stores on the way back, and `STORED >> STORED.T` both ways.
 STORED = Linear(stored, lambda x: x)
 
 
