@@ -174,7 +174,8 @@ def test_the_summary_counts_multiply_adds_and_escapes_names():
 
 @pytest.mark.parametrize("net", [tiny_net(), timl.models.lenet(), timl.models.small(), timl.models.vgg()], ids=repr)
 def test_memory_is_ordered_as_the_allocator_levels(net):
-    training, testing, pooled = net.memory(32)
+    with jax.default_device("cpu"):  # on a GPU, any of the three may include a library's workspace
+        training, testing, pooled = net.memory(32)
     assert training > testing > pooled
     feature_maps = [
         net.shapes[layer.name] for layer in net.layers if not isinstance(layer, L.Relu | L.Dropout | L.BatchNorm)

@@ -34,12 +34,10 @@ def top_n(scores: Real[ArrayLike, "*batch classes"], n: int = 1) -> Int[Array, "
     scores = jnp.asarray(scores)
     if scores.ndim == 0 or _checks.integer("n", n) > scores.shape[-1]:
         raise ArgumentError(f"n={n} is more than the classes in the last axis of scores {scores.shape}")
-    if _checks.is_float(scores) or scores.dtype.itemsize < 4:
-        # `top_k` orders by the bits: -0.0 is below 0.0, and a NaN is above everything only if its sign is clear.
-        scores = _checks.widened(scores)
-        scores = jnp.where((scores == 0) | jnp.isnan(scores), jnp.abs(scores), scores)
-    values, best = jax.lax.top_k(scores, n)
-    return jnp.where(jnp.isnan(values).any(-1, keepdims=True), -1, best)
+    keys = _checks.widened(scores) if _checks.is_float(scores) or scores.dtype.itemsize < 4 else scores
+    # `top_k` may rank -0.0 below 0.0, and where it ranks NaN depends on the platform.
+    best = jax.lax.top_k(jnp.where(keys == 0, 0, keys), n)[1]
+    return jnp.where(jnp.isnan(scores).any(-1, keepdims=True), -1, best)
 
 
 def count_correct(top_labels: Int[ArrayLike, "*batch n"], labels: Int[ArrayLike, "*batch"]) -> Int[Array, ""]:
