@@ -62,6 +62,14 @@ def test_predict_keeps_neither_the_model_nor_its_weights_alive():
     assert not any(reference() is not None for reference in references)
 
 
+def test_a_mistaken_predict_under_jit_does_not_spoil_the_model():
+    net, images = timl.Net((1, 2, 2), [L.Conv(1, 2)]), normal(1, 1, 2, 2)
+    model = timl.Model(net, *net.init(jax.random.key(0)))
+    with pytest.raises((TypeError, ValueError)):
+        jax.jit(lambda: model.predict(images))()
+    assert_close(model.predict(images), model.apply(images))
+
+
 def test_every_batch_keeps_float64():
     with jax.enable_x64():
         weight, images = normal(1, 1, 2, 2, dtype=float), normal(5, 1, 2, 2, seed=1, dtype=float)

@@ -169,3 +169,10 @@ def test_lrn_keeps_nan_in_its_window_and_takes_traced_options():
     found = jax.jit(lambda x, alpha, beta: timl.lrn(x, size=3, alpha=alpha, beta=beta))(x, 0.5, 0.75)
     assert_close(found, reference.lrn(x, 3, 0.5, 0.75, 1, False)[0])
     assert int(jnp.isnan(found).sum()) == 3
+
+
+def test_the_gradient_of_batch_norm_on_images_with_sharded_rows():
+    x, ones = normal(2, 8, 3, 5), np.ones(5, "float32")
+    gradient = jax.jit(jax.grad(lambda scale, x: timl.batch_norm(x, ones, ones, scale, channel_axis=-1).sum()))
+    with jax.set_mesh(cpu_mesh("rows")):
+        assert_close(gradient(ones, jax.device_put(x, jax.P(None, "rows"))), (x - 1).sum((0, 1, 2)))

@@ -61,7 +61,8 @@ class _Prepared:
                 problem, own = layer.problem(*model.net.input_shapes(layer)), params[layer.name]
                 if (method := choose.fastest(problem, size, encoded=True)) in choose.FACTORED:
                     if (layer.name, method) not in self.encoded:
-                        self.encoded[layer.name, method] = encode(own["weight"].astype("float32"), problem, method)
+                        with jax.ensure_compile_time_eval():  # a tracer must not be kept
+                            self.encoded[layer.name, method] = encode(own["weight"], problem, method)
                     params[layer.name] = own | {"weight": self.encoded[layer.name, method]}
             self.models[size] = dataclasses.replace(model, params=params)
         return self.models[size]

@@ -203,7 +203,7 @@ def _affine_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 def _spread(values: jax.Array, x: jax.Array) -> jax.Array:
     """Broadcast so that the gradient first adds slices, in a loop that fuses with what is summed."""
-    if x.ndim < 3 or values.shape[1] > 1:
+    if x.ndim < 3 or values.shape[1] > 1 or jax.typeof(x).sharding.spec[1]:
         return values
     parts = max(count for count in range(1, 9) if x.shape[1] % count == 0)
     return jnp.concatenate([stored(values * jnp.ones_like(x[:, : x.shape[1] // parts]))] * parts, 1)

@@ -31,5 +31,5 @@ class Encoded:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def encode(w: jax.Array, problem: Problem, method: str) -> Encoded:
-    """Map OIHW weights for one of the matrix-product methods."""
-    return Encoded(FACTORED[method](problem, 1).encode_w.apply(w), problem, method)
+    """Map OIHW weights for one of the matrix-product methods, in float32."""
+    return Encoded(FACTORED[method](problem, 1).encode_w.apply(w.astype("float32")), problem, method)
