@@ -134,7 +134,7 @@ def _lower(
 
     for _ in range(stacked):
         # `vmap` would make a grouped convolution, which is several times slower than a loop on a CPU.
-        run = _looped(run) if on_cpu and not partitioned else jax.vmap(run)
+        run = _looped(run) if method == "lax" and on_cpu and not partitioned else jax.vmap(run)
     if explicit:
         run = jax.sharding.auto_axes(run, axes=explicit, out_sharding=output.sharding)
     return mlir.lower_fun(run, multiple_results=False)(context, *operands)
