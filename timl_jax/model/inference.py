@@ -14,6 +14,7 @@ import numpy as np
 
 from timl_jax import _checks
 from timl_jax.layers import Conv
+from timl_jax.net import sizes
 from timl_jax.ops.conv import choose
 from timl_jax.ops.conv.encoded import Encoded, encode
 
@@ -46,7 +47,7 @@ class _Prepared:
         platforms = {device.platform for leaf in arrays for device in leaf.devices()} or {jax.default_backend()}
         self.on_cpu = platforms == {"cpu"}
         # Each batch reads all the weights, so many weights call for larger batches.
-        values = max(_CPU_VALUES, sum(map(np.size, leaves)) // 4) if self.on_cpu else _ACCELERATOR_VALUES
+        values = max(_CPU_VALUES, sizes.count(leaves) // 4) if self.on_cpu else _ACCELERATOR_VALUES
         self.batch_size = 2 ** min(max((values // self.largest).bit_length() - 1, 0), 10)
         # NumPy weights may change in place, so nothing is derived from them.
         self.encodes = self.on_cpu and len(arrays) == len(leaves) and model.net.conv_method == "auto"
