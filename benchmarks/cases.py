@@ -35,7 +35,11 @@ def normal(*shapes, mean=0, spread=1, then=()):
 
 
 def remainder(seed):
+    odd = 2 * int(np.random.default_rng(seed).integers(2**18, 2**21)) + 1
     for name, arguments in {
+        "700,001 float32 by 3.7": normal(700_001, spread=1000, then=[3.7]),
+        f"{odd:,} float32 by an array": normal(odd, odd, mean=5),
+        "1,000,003 int32 by 7": lambda: (RNG.integers(-(2**31), 2**31, 1_000_003, np.int32), 7),
         "2^20 float32 by 3.7": normal(2**20, spread=1000, then=[3.7]),
         "2^14 float32 by 3.7": normal(2**14, spread=1000, then=[3.7]),
         "2^20 int32 by 7": lambda: (RNG.integers(-(2**31), 2**31, 2**20, np.int32), 7),
@@ -55,6 +59,7 @@ def batch_norm_stats(seed):
 
     drawn = tuple(np.random.default_rng(seed).integers(9, 60, 4).tolist())
     shapes = [(64, 64, 56, 56), (32, 3, 224, 224), drawn, (4096, 512), (8, 16, 8, 28, 28), (8, 16, 8, 8)]
+    shapes += [(7, 3, 100_003), (100_003, 7), (31, 37, 29, 23)]
     for shape, mean in [*((shape, 1) for shape in shapes), (shapes[0], 1000)]:
         yield Case(f"{shape}, mean {mean}", timl.batch_norm_stats, plain, theirs, normal(shape, mean=mean), False)
 
@@ -93,7 +98,9 @@ def pooling(seed):
 
 
 def convolution(seed):
-    for x, w in [((32, 64, 28, 28), (64, 64, 3, 3)), ((4, 12, 15, 15), (12, 12, 5, 5))]:
+    batch, channels, height, width = np.random.default_rng(seed).integers(9, 60, 4).tolist()
+    drawn = (batch, channels, height, width), (channels, channels, 3, 3)
+    for x, w in [((32, 64, 28, 28), (64, 64, 3, 3)), ((4, 12, 15, 15), (12, 12, 5, 5)), drawn]:
         for method, layout in [("lax", "NCHW"), ("auto", "NCHW"), ("auto", "NHWC")]:
             numbers = {"dimension_numbers": (layout, "OIHW", layout)}
             yield Case(

@@ -29,7 +29,7 @@ def race(contenders, rounds=7, sample=0.04):
 
 
 class Report:
-    """Prints a Markdown table: our median time, and each peer's over ours with its quartiles across the rounds."""
+    """Prints a Markdown table: our median time, and the median and quartiles of each round's peer time over ours."""
 
     def __init__(self, subject, peers, extras=()):
         self.peers, self.ratios = peers, {peer: [] for peer in peers}
@@ -50,9 +50,9 @@ class Report:
                 cells.append("")
                 continue
             theirs = np.array(min(ways, key=np.median))
-            self.ratios[peer].append(np.median(theirs) / np.median(ours))
-            low, high = np.quantile(theirs / ours, [0.25, 0.75])
-            cells.append(f"{self.ratios[peer][-1]:.2f} ({low:.2f}-{high:.2f})")
+            low, ratio, high = np.quantile(theirs / ours, [0.25, 0.5, 0.75])
+            self.ratios[peer].append(ratio)
+            cells.append(f"{ratio:.2f} ({low:.2f}-{high:.2f})")
         self.line([name, f"{float(f'{1000 * np.median(ours):.3g}'):g}", *cells, *extras])
 
     def close(self):

@@ -77,8 +77,14 @@ def measure(net, batch, options):
 
 
 def main(options):
-    report = Report("net, batch", ["PyTorch", "plain JAX", "own step"], ["compiling, s"])
+    report = Report("net, batch", ["PyTorch", "plain JAX"], ["compiling, s"])
+    own_steps = {}
     for name, net, batch in nets.chosen(options):
         times, compiling = measure(net, batch, options)
         report.row(f"{name}, {batch}", times, f"{compiling:.1f}")
+        own_steps[f"{name}, {batch}"] = times | {"ours": times["own step"]}
+    report.close()
+    report = Report("own step: net, batch", ["PyTorch", "plain JAX"])
+    for name, times in own_steps.items():
+        report.row(name, times)
     report.close()
