@@ -1,4 +1,4 @@
-"""Check "auto" on convolutions drawn from a seed, and fit its cost model: `python -m benchmarks.methods [SEED]`."""
+"""Check the choice among XLA's convolution methods, and fit its costs: `python -m benchmarks.methods [SEED]`."""
 
 import functools
 import itertools
@@ -10,10 +10,9 @@ import numpy as np
 import scipy.optimize
 
 from benchmarks.timing import race
+from timl_jax._windows import Windows
 from timl_jax.ops.conv import choose
-from timl_jax.ops.conv.primitive import convolve
 from timl_jax.ops.conv.problem import Problem
-from timl_jax.ops.windows import Windows
 
 
 def drawn(rng):
@@ -29,36 +28,27 @@ def drawn(rng):
             yield problem, batch
 
 
-def with_gradients(problem, method, x, w, y):
-    output, pull = jax.vjp(functools.partial(convolve, result="y", problem=problem, method=method), x, w)
-    return output, pull(y)
+def with_gradients(kernels, x, w, y):
+    return kernels.y(x, w), kernels.x(w, y), kernels.w(x, y)
 
 
-def contenders(problem, batch, encoded):
-    """Give each method's output and gradients or, from weights that are encoded ahead, its output."""
-    x, w, y = (jnp.ones(problem.array_shape(name, batch)) for name in "xwy")
+def contenders(problem, batch):
+    arrays = [jnp.ones(problem.array_shape(name, batch)) for name in "xwy"]
     for method in ["lax", *choose.candidates(problem)]:
-        kernels = choose.kernels(method, problem, batch)
-        if not encoded:
-            yield method, functools.partial(jax.jit(functools.partial(with_gradients, problem, method)), x, w, y)
-        elif method == "lax":
-            yield method, functools.partial(jax.jit(kernels.y), x, w)
-        else:
-            yield method, functools.partial(jax.jit(kernels.from_encoded), x, jax.jit(kernels.encode_w.apply)(w))
+        compiled = jax.jit(functools.partial(with_gradients, choose.kernels(method, problem, batch)))
+        yield method, functools.partial(compiled, *arrays)
 
 
 def main(seed):
-    regrets, rows = {False: [], True: []}, []
+    regrets, rows = [], []
     for problem, batch in itertools.islice(drawn(np.random.default_rng(seed)), 24):
-        for encoded, passes in [(False, 3), (True, 1)]:
-            timed = race(dict(contenders(problem, batch, encoded)), rounds=3, sample=0.01)
-            times, chosen = {name: np.median(timed[name]) for name in timed}, choose.fastest(problem, batch, encoded)
-            regrets[encoded].append(times[chosen] / min(times.values()))
-            rows += [choose.work(m, problem, batch, encoded) * passes / times[m] / 1e9 for m in list(times)[1:]]
-            shown = {name: round(1000 * float(each), 2) for name, each in times.items()}
-            print(*(problem.array_shape(name, batch) for name in "xw"), shown, chosen, f"{regrets[encoded][-1]:.2f}")
-    for name, each in zip(("training", "inference"), regrets.values(), strict=True):
-        print(f"{name}, auto over the fastest: geometric mean {np.exp(np.log(each).mean()):.2f}, worst {max(each):.2f}")
+        timed = race(dict(contenders(problem, batch)), rounds=3, sample=0.01)
+        times, chosen = {name: np.median(timed[name]) for name in timed}, choose.fastest(problem, batch)
+        regrets.append(times[chosen] / min(times.values()))
+        rows += [choose.work(method, problem, batch) * 3 / times[method] / 1e9 for method in list(times)[1:]]
+        shown = {name: round(1000 * float(each), 2) for name, each in times.items()}
+        print(*(problem.array_shape(name, batch) for name in "xw"), shown, chosen, f"{regrets[-1]:.2f}")
+    print(f"chosen over fastest: geometric mean {np.exp(np.log(regrets).mean()):.2f}, worst {max(regrets):.2f}")
     print("fitted nanoseconds:", scipy.optimize.nnls(np.array(rows), np.ones(len(rows)))[0].round(3))
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from timl_jax import _checks
 from timl_jax import layers as L
 from timl_jax._checks import Shape
-from timl_jax.ops.pooling import divisors
-from timl_jax.ops.windows import Windows
+from timl_jax._windows import Windows
+from timl_jax.ops.reductions import divisors
 
 Op = Callable[..., str]
 

@@ -1,7 +1,8 @@
 """The contract that every layer keeps, built in or not."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -10,9 +11,10 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, PRNGKeyArray
 
+from timl_jax import _checks
 from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError
-from timl_jax.ops.layout import along, channels_first, channels_last
+from timl_jax.ops.layout import Layout, along, channels_first, channels_last
 
 Arrays = dict[str, Any]
 
@@ -30,6 +32,7 @@ class Context:
         axis_name: the device axis that the batch is split over, or None.
         dtype: the dtype to compute in. The inputs have it already.
         conv_method: the net's convolution method.
+        layout: where the inputs have their channels. Inside `apply`, it is what the layer's class declares.
     """
 
     train: bool = False
@@ -38,6 +41,7 @@ class Context:
     axis_name: Hashable | None = None
     dtype: DTypeLike = jnp.float32
     conv_method: str = "auto"
+    layout: Layout = "NCHW"
 
     def keys(self, examples: int) -> PRNGKeyArray:
         """Give one random key an example. They do not depend on how the batch is split between devices."""
@@ -52,6 +56,8 @@ class Layer:
     """The base of all layers. A subclass is a frozen dataclass whose fields are numbers, strings or tuples.
 
     Defining a subclass registers it, so that a saved net can name it. Only `apply` must be written.
+    It sees NCHW, unless the class that defines it says `class Mine(Layer, layout="NHWC")`. A net keeps the channels
+    last, so that saves two transposes. Shapes always have the channels first.
 
     Attributes:
         name: the layer's key in `params`, `state` and `inputs`. By default its type and a number: "conv1".
@@ -61,8 +67,11 @@ class Layer:
     name: str = dataclasses.field(default="", kw_only=True)
     inputs: str | Sequence[str] = dataclasses.field(default=(), kw_only=True)
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, layout: Layout = "NCHW") -> None:
+        _checks.choice("layout", layout, ("NCHW", "NHWC"))
         REGISTRY[cls.type_name()] = cls
+        if layout == "NHWC":
+            cls.apply = _with_channels_last(cls.apply)  # type: ignore[method-assign]
 
     @classmethod
     def type_name(cls) -> str:
@@ -78,7 +87,7 @@ class Layer:
         return {}, {}
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
-        """Give the output and the new state. Inputs and output have the batch first: NCHW."""
+        """Give the output and the new state. Inputs and output have the batch first, in `context.layout`."""
         raise ArgumentError(f"{type(self).__name__} must define apply")
 
     def multiply_adds(self, *shapes: Shape) -> int:
@@ -86,29 +95,37 @@ class Layer:
         return 0
 
 
-class BuiltIn(Layer):
-    """A layer that computes with the channels last, so that a net moves that axis only at its edges."""
+def layout_of(layer: Layer) -> Layout:
+    """Give the layout that a layer's `apply` is written for."""
+    return getattr(layer.apply, "layout", "NCHW")
 
-    def forward(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
-        """Do the work of `apply`, with the channels last."""
-        return self.compute(params, context, *inputs), state
 
-    def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
-        """Give the output of a layer that has no state."""
-        raise NotImplementedError
+def _with_channels_last(apply: Callable[..., tuple[Array, Arrays]]) -> Callable[..., tuple[Array, Arrays]]:
+    """Mark an `apply` that is written for NHWC, and let a caller that has NCHW use it too."""
 
-    def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
-        output, state = self.forward(params, state, context, *map(channels_last, inputs))
-        return channels_first(output), state
+    @functools.wraps(apply)
+    def call(self: Layer, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
+        if context.layout == "NHWC":
+            return apply(self, params, state, context, *inputs)
+        y, state = apply(self, params, state, dataclasses.replace(context, layout="NHWC"), *map(channels_last, inputs))
+        return channels_first(y), state
+
+    vars(call).update(layout="NHWC")
+    return call
+
+
+def only(shapes: Sequence[Shape]) -> Shape:
+    """Return the shape of a layer's one input."""
+    if len(shapes) != 1:
+        raise ArgumentError(f"it takes one input, got {len(shapes)}; join them with Add or Concat")
+    return shapes[0]
+
+
+class Unary(Layer):
+    """A layer with one input, whose shape its output has."""
 
     def shape(self, *shapes: Shape) -> Shape:
-        if len(shapes) != 1:
-            raise ArgumentError(f"it takes one input, got {len(shapes)}; join them with Add or Concat")
-        return self.output_shape(shapes[0])
-
-    def output_shape(self, shape: Shape) -> Shape:
-        """Do the work of `shape` for a layer with one input."""
-        return shape
+        return only(shapes)
 
 
 def image_size(shape: Shape) -> Shape:
@@ -120,7 +137,7 @@ def image_size(shape: Shape) -> Shape:
 
 def example_shape(x: Array) -> Shape:
     """Give the shape that a net lists for a channels-last batch."""
-    return (x.shape[-1], *x.shape[1:-1])
+    return (*x.shape[1:][-1:], *x.shape[1:-1])
 
 
 def per_channel(values: Array, x: Array) -> Array:

@@ -9,10 +9,10 @@ from jaxtyping import Array
 
 from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError
-from timl_jax.layers._contract import Arrays, BuiltIn, Context
+from timl_jax.layers._contract import Arrays, Context, Layer
 
 
-class _Elementwise(BuiltIn):
+class _Elementwise(Layer):
     def shape(self, *shapes: Shape) -> Shape:
         if len(shapes) < 2 or len(set(shapes)) > 1:
             raise ArgumentError(f"it takes two or more inputs of one shape, got {list(shapes)}")
@@ -20,7 +20,7 @@ class _Elementwise(BuiltIn):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Add(_Elementwise):
+class Add(_Elementwise, layout="NHWC"):
     """The sum of its inputs, each times its coefficient if any are given."""
 
     coefficients: Sequence[float] = ()
@@ -30,28 +30,30 @@ class Add(_Elementwise):
             raise ArgumentError(f"it has {len(self.coefficients)} coefficients for {len(shapes)} inputs")
         return super().shape(*shapes)
 
-    def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
-        return functools.reduce(jnp.add, map(jnp.multiply, self.coefficients, inputs) if self.coefficients else inputs)
+    def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
+        return functools.reduce(
+            jnp.add, map(jnp.multiply, self.coefficients, inputs) if self.coefficients else inputs
+        ), state
 
 
 @dataclasses.dataclass(frozen=True)
-class Multiply(_Elementwise):
+class Multiply(_Elementwise, layout="NHWC"):
     """The product of its inputs."""
 
-    def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
-        return functools.reduce(jnp.multiply, inputs)
+    def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
+        return functools.reduce(jnp.multiply, inputs), state
 
 
 @dataclasses.dataclass(frozen=True)
-class Maximum(_Elementwise):
+class Maximum(_Elementwise, layout="NHWC"):
     """The largest of its inputs."""
 
-    def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
-        return functools.reduce(jnp.maximum, inputs)
+    def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
+        return functools.reduce(jnp.maximum, inputs), state
 
 
 @dataclasses.dataclass(frozen=True)
-class Concat(BuiltIn):
+class Concat(Layer, layout="NHWC"):
     """The channels of its inputs, one after another."""
 
     def shape(self, *shapes: Shape) -> Shape:
@@ -59,5 +61,5 @@ class Concat(BuiltIn):
             raise ArgumentError(f"its inputs may differ only in their channels, got {list(shapes)}")
         return (sum(shape[0] for shape in shapes), *shapes[0][1:])
 
-    def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
-        return jnp.concatenate(inputs, -1)
+    def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
+        return jnp.concatenate(inputs, -1), state

@@ -6,14 +6,14 @@ from jaxtyping import Array
 
 from timl_jax import _checks
 from timl_jax._checks import IntOrPair, Shape
-from timl_jax.layers._contract import Arrays, BuiltIn, Context, example_shape, image_size
-from timl_jax.ops.layout import NHWC
-from timl_jax.ops.pooling import window_maxima, window_means
-from timl_jax.ops.windows import Padding, Windows
+from timl_jax._windows import Padding, Windows
+from timl_jax.kernels.finish import Pool
+from timl_jax.layers._contract import Arrays, Context, Layer, example_shape, image_size, only
+from timl_jax.ops.pooling import pooled
 
 
 @dataclasses.dataclass(frozen=True)
-class _Pool(BuiltIn):
+class _Pool(Layer, layout="NHWC"):
     window: IntOrPair
     _: dataclasses.KW_ONLY
     stride: IntOrPair | None = None
@@ -24,16 +24,23 @@ class _Pool(BuiltIn):
         """Place the windows on an input of `shape`."""
         return Windows.pooling(image_size(shape), self.window, self.stride, self.padding, self.ceil_mode)
 
-    def output_shape(self, shape: Shape) -> Shape:
-        return (shape[0], *self.windows(shape).out)
+    def pool(self, shape: Shape) -> Pool:
+        """Describe the pooling of an input of `shape`."""
+        raise NotImplementedError
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return (only(shapes)[0], *self.windows(shapes[0]).out)
+
+    def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
+        return pooled(inputs[0], self.pool(example_shape(inputs[0])), "NHWC"), state
 
 
 @dataclasses.dataclass(frozen=True)
 class MaxPool(_Pool):
     """The maximum of each window, as `max_pool`."""
 
-    def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
-        return window_maxima(inputs[0], self.windows(example_shape(inputs[0])), NHWC)
+    def pool(self, shape: Shape) -> Pool:
+        return Pool("max", self.windows(shape))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,17 +49,18 @@ class MeanPool(_Pool):
 
     count_padding: bool = dataclasses.field(default=True, kw_only=True)
 
-    def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
-        return window_means(inputs[0], self.windows(example_shape(inputs[0])), NHWC, self.count_padding)
+    def pool(self, shape: Shape) -> Pool:
+        return Pool("mean", self.windows(shape), self.count_padding)
 
 
 @dataclasses.dataclass(frozen=True)
-class GlobalMeanPool(BuiltIn):
+class GlobalMeanPool(Layer, layout="NHWC"):
     """The mean of each channel: from (channels, height, width) to (channels,)."""
 
-    def output_shape(self, shape: Shape) -> Shape:
+    def shape(self, *shapes: Shape) -> Shape:
+        shape = only(shapes)
         image_size(shape)
         return shape[:1]
 
-    def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
-        return _checks.widened(inputs[0]).mean((1, 2)).astype(inputs[0].dtype)
+    def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
+        return _checks.widened(inputs[0]).mean((1, 2)).astype(inputs[0].dtype), state

@@ -9,19 +9,18 @@ from jaxtyping import Array, PRNGKeyArray
 from timl_jax import _checks, init
 from timl_jax._checks import IntOrPair, Shape
 from timl_jax._errors import ArgumentError
+from timl_jax._windows import Padding, Windows
 from timl_jax.init import Initializer
-from timl_jax.layers._contract import Arrays, BuiltIn, Context, example_shape, image_size, per_channel
-from timl_jax.ops.conv.encoded import Encoded
+from timl_jax.layers._contract import Arrays, Context, Layer, example_shape, image_size, only, per_channel
 from timl_jax.ops.conv.primitive import convolve
 from timl_jax.ops.conv.problem import Problem
 from timl_jax.ops.layout import channels_first, channels_last
-from timl_jax.ops.windows import Padding, Windows
 
 _HE, _XAVIER, _ZERO = init.he(), init.xavier(), init.constant()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Weighted(BuiltIn):
+class _Weighted(Layer):
     bias: bool = True
     weight_init: Initializer = _HE
     bias_init: Initializer = _ZERO
@@ -63,7 +62,7 @@ class _Convolution(_Weighted):
 
 
 @dataclasses.dataclass(frozen=True)
-class Conv(_Convolution):
+class Conv(_Convolution, layout="NHWC"):
     """A convolution with `filters` outputs, as `conv2d`. Its parameters are `weight` (OIHW) and `bias`."""
 
     def problem(self, shape: Shape) -> Problem:
@@ -71,19 +70,17 @@ class Conv(_Convolution):
         self._check_groups(shape)
         return Problem(windows, shape[0], self.filters, self.groups)
 
-    def output_shape(self, shape: Shape) -> Shape:
-        return self.problem(shape).shapes["y"]
+    def shape(self, *shapes: Shape) -> Shape:
+        return self.problem(only(shapes)).shapes["y"]
 
-    def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
-        if isinstance(params["weight"], Encoded):
-            return self._biased(params, params["weight"].correlate(inputs[0]))
+    def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
         x, weight = inputs[0], params["weight"].astype(inputs[0].dtype)
         problem = self.problem(example_shape(x))
-        return self._biased(params, convolve(x, weight, result="y", problem=problem, method=context.conv_method))
+        return self._biased(params, convolve(x, weight, result="y", problem=problem, method=context.conv_method)), state
 
 
 @dataclasses.dataclass(frozen=True)
-class ConvTranspose(_Convolution):
+class ConvTranspose(_Convolution, layout="NHWC"):
     """A transposed convolution, as `conv2d_transpose`. Its `weight` is (in, out / groups, rows, cols)."""
 
     output_padding: IntOrPair = dataclasses.field(default=0, kw_only=True)
@@ -94,17 +91,17 @@ class ConvTranspose(_Convolution):
         self._check_groups(shape)
         return Problem(windows, self.filters, shape[0], self.groups)
 
-    def output_shape(self, shape: Shape) -> Shape:
-        return self.problem(shape).shapes["x"]
+    def shape(self, *shapes: Shape) -> Shape:
+        return self.problem(only(shapes)).shapes["x"]
 
-    def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
+    def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
         y, weight = inputs[0], params["weight"].astype(inputs[0].dtype)
         problem = self.problem(example_shape(y))
-        return self._biased(params, convolve(weight, y, result="x", problem=problem, method=context.conv_method))
+        return self._biased(params, convolve(weight, y, result="x", problem=problem, method=context.conv_method)), state
 
 
 @dataclasses.dataclass(frozen=True)
-class Dense(_Weighted):
+class Dense(_Weighted, layout="NHWC"):
     """A fully connected layer. Its parameters are `weight` (features, inputs) and `bias`.
 
     It flattens each example in CHW order, from `axis` on.
@@ -115,7 +112,8 @@ class Dense(_Weighted):
     axis: int = 0
     weight_init: Initializer = _XAVIER
 
-    def output_shape(self, shape: Shape) -> Shape:
+    def shape(self, *shapes: Shape) -> Shape:
+        shape = only(shapes)
         if _checks.integer("axis", self.axis, 0) >= len(shape):
             raise ArgumentError(f"axis {self.axis} is not an axis of its input {shape}")
         return (*shape[: self.axis], _checks.integer("features", self.features))
@@ -123,13 +121,13 @@ class Dense(_Weighted):
     def init(self, key: PRNGKeyArray, *shapes: Shape) -> tuple[Arrays, Arrays]:
         return self._draw(key, (self.features, math.prod(shapes[0][self.axis :])), self.features)
 
-    def compute(self, params: Arrays, context: Context, *inputs: Array) -> Array:
+    def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
         x, weight = channels_first(inputs[0]), params["weight"].astype(inputs[0].dtype)
         # As a convolution of single pixels, it shares the products that are tuned for those.
         pixels = jax.lax.collapse(x, self.axis + 1)[..., None, None, :]
         problem = Problem(Windows.over((1, 1), 1), weight.shape[1], self.features)
-        y = convolve(pixels, weight[..., None, None], result="y", problem=problem, method="im2col")
-        return channels_last(self._biased(params, y[..., 0, 0, :]))
+        y = convolve(pixels, weight[..., None, None], result="y", problem=problem, method="dense")
+        return channels_last(self._biased(params, y[..., 0, 0, :])), state
 
     def multiply_adds(self, *shapes: Shape) -> int:
         return self.features * math.prod(shapes[0])

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,6 @@ from timl_jax.layers._contract import Arrays
 from timl_jax.net import graph
 from timl_jax.net.run import run
 
-if TYPE_CHECKING:
-    from timl_jax.net.net import Net
-
 
 class Options(NamedTuple):
     """The static options of a call."""
@@ -28,7 +25,6 @@ class Options(NamedTuple):
     axis_name: Hashable | None = None
     compute_dtype: DTypeLike | None = None
     frozen: frozenset[str] = frozenset()
-    reorder: bool = True
 
 
 def check_images(shape: Shape, expected: Sequence[int], what: str) -> None:
@@ -45,7 +41,7 @@ def check_images(shape: Shape, expected: Sequence[int], what: str) -> None:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def call(
-    net: "Net",
+    net: graph.Graph,
     options: Options,
     every: bool,
     params: Arrays,
@@ -68,10 +64,8 @@ def call(
     dtype = x.dtype if options.compute_dtype is None else jnp.dtype(options.compute_dtype)
     _checks.choice("compute_dtype", dtype.name, ("bfloat16", "float16", "float32", "float64"))
     context = Context(options.train, key, mask, options.axis_name, dtype, net.conv_method)
-    reorder = options.reorder and not perturb
-    outputs, state = run(
-        net.layers, net.shapes, params, state, x.astype(dtype), context, options.frozen, perturb, reorder
-    )
-    outputs = {name: outputs[name].astype(x.dtype) for name in (outputs if every else net.heads)}
+    wanted = [layer.name for layer in net.layers] if every else net.heads
+    outputs, state = run(net, params, state, x.astype(dtype), context, options.frozen, perturb, wanted)
+    outputs = {name: y.astype(x.dtype) for name, y in outputs.items()}
     outputs = {name: y[0] for name, y in outputs.items()} if single else outputs
     return outputs if every or len(net.heads) > 1 else outputs[net.heads[0]], state

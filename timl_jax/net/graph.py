@@ -1,18 +1,83 @@
-"""Naming, wiring and shape inference."""
+"""A graph of layers: its names, its wiring, and the shapes of its values and weights."""
 
 import collections
 import contextlib
 import dataclasses
+import functools
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from timl_jax import _checks
 from timl_jax._checks import Shape
 from timl_jax._display import listing
 from timl_jax._errors import ArgumentError, DTypeError
 from timl_jax.layers import Layer
+from timl_jax.layers._contract import Arrays
 from timl_jax.ops._operator import freeze
+from timl_jax.ops.conv.choose import METHODS, Method
 
 INPUT = "input"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Graph:
+    """The structure of a `Net`: all that running it and measuring it need."""
+
+    input_shape: Sequence[int]
+    layers: Sequence[Layer]
+    conv_method: Method = dataclasses.field(default="auto", kw_only=True)
+    shapes: Mapping[str, Shape] = dataclasses.field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        _checks.choice("conv_method", self.conv_method, METHODS)
+        if not isinstance(self.input_shape, Sequence) or not self.input_shape:
+            raise ArgumentError(f"input_shape must be like (channels, height, width), got {self.input_shape!r}")
+        shape = tuple(_checks.integer("input_shape", size) for size in self.input_shape)
+        layers = wire(list(self.layers))
+        vars(self).update(input_shape=shape, layers=layers, shapes=infer_shapes(shape, layers))
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.shapes.values()))  # far quicker than the layers, and `jit` asks on every call
+
+    @functools.cached_property
+    def heads(self) -> tuple[str, ...]:
+        """The names of the layers that no other reads."""
+        return tuple(name for name, reading in readers(self.layers).items() if not reading)
+
+    @property
+    def output_shape(self) -> Shape:
+        """One example's shape at the last head."""
+        return self.shapes[self.heads[-1]]
+
+    def _init(self, key: PRNGKeyArray, names: Collection[str]) -> tuple[Arrays, Arrays]:
+        params, state = {}, {}
+        for place, layer in enumerate(self.layers):
+            if layer.name in names:
+                with blaming(layer):
+                    drawn = layer.init(jax.random.fold_in(key, place), *self.input_shapes(layer))
+                params[layer.name], state[layer.name] = drawn
+        return {name: each for name, each in params.items() if each}, {n: each for n, each in state.items() if each}
+
+    @functools.cached_property
+    def weight_shapes(self) -> tuple[Arrays, Arrays]:
+        """The result of `init` as `jax.ShapeDtypeStruct`s."""
+        return jax.eval_shape(lambda: self._init(jax.random.key(0), self.shapes))
+
+    def input_shapes(self, layer: Layer) -> list[Shape]:
+        """Give the shapes that one of the net's layers reads."""
+        return [self.shapes[source] for source in layer.inputs]
+
+    def check_weights(self, params: Arrays, state: Arrays) -> None:
+        """Refuse weights that are missing, spare or wrongly shaped, by their layer's name."""
+        for kind, given, expected in zip(("params", "state"), (params, state), self.weight_shapes, strict=True):
+            for name in [*expected, *given]:
+                found, wanted = (jax.tree.map(np.shape, tree.get(name, {})) for tree in (given, expected))
+                if found != wanted:
+                    raise ArgumentError(f"layer {name!r} needs {kind} {wanted or 'none'}, got {found or 'none'}")
 
 
 @contextlib.contextmanager

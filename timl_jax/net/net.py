@@ -4,30 +4,25 @@ import dataclasses
 import fnmatch
 import functools
 import json
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
-import jax
-import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, Real
 
-from timl_jax import _checks
-from timl_jax._checks import Shape
 from timl_jax._display import Table, dimensions, listing
 from timl_jax._errors import ArgumentError
-from timl_jax.layers import Layer, Linear, Softmax
+from timl_jax.layers import Linear, Softmax
 from timl_jax.layers._contract import Arrays
-from timl_jax.net import graph, serialize, sizes
+from timl_jax.net import serialize, sizes
 from timl_jax.net.call import Options, call
-from timl_jax.ops.conv.choose import METHODS, Method
-from timl_jax.ops.conv.encoded import Encoded
+from timl_jax.net.graph import Graph
 
 MAX_PARAMETERS = 2**32
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Net:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Net(Graph):
     """An input shape and a graph of layers. It holds no weights, and is hashable and comparable.
 
     Attributes:
@@ -40,32 +35,6 @@ class Net:
     >>> Net((3, 32, 32), [L.Conv(8, 5), L.MaxPool(2), L.Relu(), L.Dense(10)]).shapes["maxpool1"]
     (8, 14, 14)
     """
-
-    input_shape: Sequence[int]
-    layers: Sequence[Layer]
-    conv_method: Method = dataclasses.field(default="auto", kw_only=True)
-    shapes: Mapping[str, Shape] = dataclasses.field(init=False, compare=False)
-
-    def __post_init__(self) -> None:
-        _checks.choice("conv_method", self.conv_method, METHODS)
-        if not isinstance(self.input_shape, Sequence) or not self.input_shape:
-            raise ArgumentError(f"input_shape must be like (channels, height, width), got {self.input_shape!r}")
-        shape = tuple(_checks.integer("input_shape", size) for size in self.input_shape)
-        layers = graph.wire(list(self.layers))
-        vars(self).update(input_shape=shape, layers=layers, shapes=graph.infer_shapes(shape, layers))
-
-    def __hash__(self) -> int:
-        return hash(tuple(self.shapes.values()))  # far quicker than the layers, and `jit` asks on every call
-
-    @functools.cached_property
-    def heads(self) -> tuple[str, ...]:
-        """The names of the layers that no other reads."""
-        return tuple(name for name, readers in graph.readers(self.layers).items() if not readers)
-
-    @property
-    def output_shape(self) -> Shape:
-        """One example's shape at the last head."""
-        return self.shapes[self.heads[-1]]
 
     @functools.cached_property
     def logits(self) -> "Net":
@@ -96,32 +65,6 @@ class Net:
         if (count := sizes.count(self.weight_shapes[0])) > MAX_PARAMETERS:
             raise ArgumentError(f"the net has {count:,} parameters, past the limit of {MAX_PARAMETERS:,}")
         return self._init(key, self.matching("*" if only is None else only))
-
-    def _init(self, key: PRNGKeyArray, names: Collection[str]) -> tuple[Arrays, Arrays]:
-        params, state = {}, {}
-        for place, layer in enumerate(self.layers):
-            if layer.name in names:
-                with graph.blaming(layer):
-                    drawn = layer.init(jax.random.fold_in(key, place), *self.input_shapes(layer))
-                params[layer.name], state[layer.name] = drawn
-        return {name: each for name, each in params.items() if each}, {n: each for n, each in state.items() if each}
-
-    @functools.cached_property
-    def weight_shapes(self) -> tuple[Arrays, Arrays]:
-        """The result of `init` as `jax.ShapeDtypeStruct`s."""
-        return jax.eval_shape(lambda: self._init(jax.random.key(0), self.shapes))
-
-    def input_shapes(self, layer: Layer) -> list[Shape]:
-        """Give the shapes that one of the net's layers reads."""
-        return [self.shapes[source] for source in layer.inputs]
-
-    def check_weights(self, params: Arrays, state: Arrays) -> None:
-        """Refuse weights that are missing, spare or wrongly shaped, by their layer's name."""
-        for kind, given, expected in zip(("params", "state"), (params, state), self.weight_shapes, strict=True):
-            for name in [*expected, *given]:
-                found, wanted = (_shapes(tree.get(name, {})) for tree in (given, expected))
-                if found != wanted:
-                    raise ArgumentError(f"layer {name!r} needs {kind} {wanted or 'none'}, got {found or 'none'}")
 
     def apply(
         self,
@@ -156,7 +99,7 @@ class Net:
         self, params: Arrays, state: Arrays, x: ArrayLike, *, train: bool = False, key: PRNGKeyArray | None = None
     ) -> dict[str, Array]:
         """Give every layer's output by name, in the net's order."""
-        outputs = call(self, Options(train, reorder=False), True, params, state, x, key, None, {})[0]
+        outputs = call(self, Options(train), True, params, state, x, key, None, {})[0]
         return {layer.name: outputs[layer.name] for layer in self.layers}
 
     def memory(self, batch_size: int) -> sizes.Memory:
@@ -194,7 +137,3 @@ class Net:
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
-
-
-def _shapes(weights: Any) -> Any:
-    return jax.tree.map(np.shape, weights, is_leaf=lambda each: isinstance(each, Encoded))

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from timl_jax import layers
 from timl_jax._errors import ArgumentError, DTypeError
 from timl_jax.init import Initializer
 from timl_jax.layers import Layer
@@ -33,7 +34,7 @@ def layer_from_dict(entry: Any) -> Layer:
     if not isinstance(entry, dict) or not isinstance(entry.get("type"), str):
         raise ArgumentError(f'a layer must be an object with a "type", got {entry!r}')
     kind = entry["type"]
-    if kind not in REGISTRY or kind == "BuiltIn" or kind.startswith("_"):
+    if kind not in REGISTRY or not (kind in layers.__all__ or kind.startswith("user.")):
         cure = "define or import that class first" if kind.startswith("user.") else "see timl_jax.layers"
         raise ArgumentError(f"the layer type {kind!r} is unknown; {cure}")
     try:

@@ -1,7 +1,7 @@
 """What a net costs: parameters, multiply-adds and memory."""
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,6 @@ from timl_jax._display import Table, dimensions
 from timl_jax.net import graph
 from timl_jax.net.call import Options, call
 from timl_jax.ops.layout import channels_last
-
-if TYPE_CHECKING:
-    from timl_jax.net.net import Net
 
 # The layers whose output takes the place of their input, as in Caffe's nets.
 _IN_PLACE = (
@@ -45,7 +42,7 @@ def count(tree: Any) -> int:
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
 
 
-def summary(net: "Net") -> Table:
+def summary(net: graph.Graph) -> Table:
     """Do the work of `Net.summary`."""
     params = net.weight_shapes[0]
     rows = [
@@ -66,12 +63,12 @@ def summary(net: "Net") -> Table:
     return Table(title, ["layer", "type", "inputs", "output", "parameters", "multiply-adds"], rows)
 
 
-def memory(net: "Net", batch_size: int) -> Memory:
+def memory(net: graph.Graph, batch_size: int) -> Memory:
     """Do the work of `Net.memory`."""
     x = jax.ShapeDtypeStruct((_checks.integer("batch_size", batch_size), *net.input_shape), jnp.float32)
 
     def loss(*arguments: Any) -> Any:
-        outputs, _ = net.apply(*arguments, train=True, key=jax.random.key(0))
+        outputs, _ = call(net, Options(train=True), False, *arguments, jax.random.key(0), None, {})
         return sum(jnp.square(output).sum() for output in jax.tree.leaves(outputs))
 
     def keeping(*arguments: Any) -> Any:
@@ -82,8 +79,11 @@ def memory(net: "Net", batch_size: int) -> Memory:
         # Moving the channels back to the end cancels the transposes, and so the copies, at the net's edge.
         return [*map(channels_last, outputs.values())]
 
+    def testing(*arguments: Any) -> Any:
+        return call(net, Options(train=False), False, *arguments, None, None, {})[0]
+
     def measure(fn: Any) -> int:
         used: Any = jax.jit(fn, keep_unused=True).lower(*net.weight_shapes, x).compile().memory_analysis()
         return used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
 
-    return Memory(*map(measure, (jax.grad(loss), keeping, lambda *inputs: net.apply(*inputs)[0])))
+    return Memory(*map(measure, (jax.grad(loss), keeping, testing)))

@@ -10,10 +10,10 @@ from jaxtyping import Array, ArrayLike, Float, Int, Real
 from timl_jax import _checks
 from timl_jax._checks import IntOrPair, Pair
 from timl_jax._errors import ArgumentError
+from timl_jax._windows import Padding, Windows
 from timl_jax.ops import taps
 from timl_jax.ops._operator import operator
 from timl_jax.ops.layout import Axes, Layout
-from timl_jax.ops.windows import Padding, Windows
 
 
 @operator(0)

@@ -27,7 +27,15 @@ def stored(x: Tree) -> Tree:
 
 def is_partitioned(context: Any) -> bool:
     """Tell whether XLA will split the program that is being lowered between devices by itself."""
-    return getattr(context.module_context.axis_context, "num_devices", 1) > 1
+    axes = context.module_context.axis_context
+    if hasattr(axes, "manual_axes"):  # inside `shard_map`, which may leave some of its mesh to XLA
+        return any(size > 1 for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)
+    return getattr(axes, "num_devices", 1) > 1
+
+
+def is_exported(context: Any) -> bool:
+    """Tell whether the program that is being lowered is for `jax.export`, and so must be portable."""
+    return context.module_context.lowering_parameters.for_export
 
 
 def _call(*arrays: jax.Array) -> Any:
@@ -39,7 +47,7 @@ def _call(*arrays: jax.Array) -> Any:
 
 
 def _lower_on_cpu(context: Any, *arrays: Any) -> Any:
-    return arrays if is_partitioned(context) else mlir.lower_fun(_call)(context, *arrays)
+    return arrays if is_partitioned(context) or is_exported(context) else mlir.lower_fun(_call)(context, *arrays)
 
 
 _stored.multiple_results = True

@@ -1,6 +1,8 @@
 """Local response normalisation, which TIML calls local contrast normalisation."""
 
+import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +12,9 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Real
 
 from timl_jax import _checks
-from timl_jax.ops import taps
+from timl_jax.kernels.kernel import Kernel, Target
+from timl_jax.kernels.lrn import Normalization
+from timl_jax.ops import native, taps
 from timl_jax.ops._operator import operator
 from timl_jax.ops.fusion import stored
 from timl_jax.ops.layout import Axes, Layout
@@ -69,7 +73,7 @@ def lrn(
     Array([[[0.75]]], dtype=float32)
     """
     x = _checks.floating(x)
-    return normalize(x, Neighbours.of(size, within_channel, Axes.of(x, layout)), alpha, beta, k).output
+    return normalized(x, Neighbours.of(size, within_channel, Axes.of(x, layout)), alpha, beta, k)
 
 
 @operator()
@@ -85,7 +89,7 @@ def lrn_with_denominator(
 ) -> Normalized:
     """Run `lrn`, and also give its `d`, in float32 or wider, for `undo_lrn`."""
     x = _checks.floating(x)
-    return normalize(x, Neighbours.of(size, within_channel, Axes.of(x, layout)), alpha, beta, k)
+    return _with_denominator(x, Neighbours.of(size, within_channel, Axes.of(x, layout)), alpha, beta, k)
 
 
 @operator(3)
@@ -105,12 +109,54 @@ def undo_lrn(
     g, wide, d = map(_checks.widened, (cotangent, x, denominator))
     _checks.same_shape(cotangent=g, x=wide, denominator=d)
     neighbours = Neighbours.of(size, within_channel, Axes.of(wide, layout))
-    through_d = neighbours.mean(g * wide * _inverse_power(d, beta) / d, adjoint=True)
-    return (g * _inverse_power(d, beta) - 2 * alpha * beta * wide * through_d).astype(dtype)
+    return _undo(g, wide, d, neighbours, alpha, beta).astype(dtype)
 
 
-def normalize(x: jax.Array, neighbours: Neighbours, alpha: float, beta: float, k: float) -> Normalized:
+def normalized(x: jax.Array, neighbours: Neighbours, alpha: float, beta: float, k: float) -> jax.Array:
     """Normalise an array of any layout."""
+    if not _checks.is_traced(alpha, beta, k) and beta == 0.75 and native.takes(x):
+        usual = Normalization(
+            x.shape, neighbours.size, neighbours.axes, _checks.within("alpha", alpha, 0), _checks.within("k", k, 0)
+        )
+        if usual.fits:
+            return _with_usual_power(usual, x)
+    return _with_denominator(x, neighbours, alpha, beta, k).output
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pass:
+    """From `x` to the output and `d`, or `backward` from `x`, `d` and a cotangent to the gradient."""
+
+    of: Normalization
+    backward: bool
+
+    def plain(self, x: jax.Array, *rest: jax.Array) -> Sequence[jax.Array]:
+        neighbours = Neighbours(self.of.size, self.of.axes)
+        if self.backward:
+            return [_undo(rest[1], x, rest[0], neighbours, self.of.alpha, 0.75)]
+        return _with_denominator(x, neighbours, self.of.alpha, 0.75, self.of.k)
+
+    def kernel(self, target: Target) -> Kernel:
+        return self.of.backward(target) if self.backward else self.of.forward(target)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_usual_power(of: Normalization, x: jax.Array) -> jax.Array:
+    return native.run(_Pass(of, backward=False), x)[0]
+
+
+@_with_usual_power.defjvp
+def _with_usual_power_jvp(of: Normalization, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    y, d = native.run(_Pass(of, backward=False), *primals)
+    return y, native.adjoint(_Pass(of, backward=True), [*primals, d], tangents)[0]
+
+
+def _undo(g: jax.Array, x: jax.Array, d: jax.Array, neighbours: Neighbours, alpha: float, beta: float) -> jax.Array:
+    power = _inverse_power(d, beta)
+    return g * power - 2 * alpha * beta * x * neighbours.mean(g * (x * power / d), adjoint=True)
+
+
+def _with_denominator(x: jax.Array, neighbours: Neighbours, alpha: float, beta: float, k: float) -> Normalized:
     alpha, beta, k = (_checks.within("alpha", alpha, 0), _checks.within("beta", beta, 0), _checks.within("k", k, 0))
     wide = stored(_checks.widened(x))
     d = k + alpha * stored(_window_mean(wide * wide, neighbours))

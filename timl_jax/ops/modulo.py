@@ -1,9 +1,10 @@
 """The arithmetic of the exact remainder.
 
 `fmod` and integer division are exact but do not vectorise. On a CPU, float64 does the same work for 32-bit
-values at the speed of a copy.
+values: in a kernel for float32 and int32, and in XLA for narrower dtypes and divisors that broadcast along some axes.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from timl_jax import _checks
+from timl_jax.kernels import remainder
+from timl_jax.kernels.kernel import Buffer, Kernel, Target
+from timl_jax.ops import native
 
 Binary = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -20,9 +24,42 @@ Binary = Callable[[jax.Array, jax.Array], jax.Array]
 _STEP_BITS, _ALL_STEPS = 27, 10
 
 
-def of_integers(x: jax.Array, divisor: jax.Array) -> jax.Array:
-    """Floor-divide integers of one dtype. A zero divisor gives an arbitrary value."""
+def of_integers(x: jax.Array, divisor: jax.Array, zero_keeps_x: bool, in_place: bool) -> jax.Array:
+    """Floor-divide integers of one dtype. A zero divisor gives `x`, or zero."""
+    return _run(x, divisor, zero_keeps_x, in_place)
 
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def of_floats(x: jax.Array, divisor: jax.Array, in_place: bool) -> jax.Array:
+    """Floor-divide floats or integers by floats. The result has the divisor's dtype."""
+    return _run(x, divisor, False, in_place)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Remainder:
+    x: Buffer
+    divisor: Buffer
+    zero_keeps_x: bool
+    in_place: bool
+
+    def plain(self, x: jax.Array, divisor: jax.Array) -> list[jax.Array]:
+        if _checks.is_float(divisor):
+            return [_of_floats(x, divisor)]
+        return [jnp.where(divisor == 0, x if self.zero_keeps_x else 0, _of_integers(x, divisor))]
+
+    def kernel(self, target: Target) -> Kernel:
+        return remainder.kernel(self.x, self.divisor, self.zero_keeps_x, self.in_place, target)
+
+
+def _run(x: jax.Array, divisor: jax.Array, zero_keeps_x: bool, in_place: bool) -> jax.Array:
+    buffers = Buffer(x.shape, x.dtype.name), Buffer(divisor.shape, divisor.dtype.name)
+    operation = _Remainder(*buffers, zero_keeps_x, in_place and x.dtype == divisor.dtype)
+    if native.takes(x, divisor) and divisor.size in (1, x.size):
+        return native.run(operation, x, divisor)[0]
+    return operation.plain(x, divisor)[0]
+
+
+def _of_integers(x: jax.Array, divisor: jax.Array) -> jax.Array:
     def quick(x: jax.Array, divisor: jax.Array) -> jax.Array:
         # Half a unit keeps a whole quotient from being rounded down.
         return _in_float64(lambda x, d: x - jnp.floor((x + 0.5 * jnp.sign(d)) * (1 / d)) * d, x, divisor)
@@ -32,9 +69,7 @@ def of_integers(x: jax.Array, divisor: jax.Array) -> jax.Array:
     return lax.platform_dependent(x, divisor, cpu=quick, default=jnp.remainder)
 
 
-@jax.custom_jvp
-def of_floats(x: jax.Array, divisor: jax.Array) -> jax.Array:
-    """Floor-divide floats or integers by floats. The result has the divisor's dtype."""
+def _of_floats(x: jax.Array, divisor: jax.Array) -> jax.Array:
     wide = _checks.widened(divisor)
 
     def signed(distance: jax.Array) -> jax.Array:
@@ -61,9 +96,9 @@ def of_floats(x: jax.Array, divisor: jax.Array) -> jax.Array:
 
 
 @of_floats.defjvp
-def _of_floats_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _of_floats_jvp(in_place: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (x, divisor), (x_tangent, divisor_tangent) = primals, tangents
-    result = of_floats(x, divisor)
+    result = of_floats(x, divisor, False)
     quotient = jnp.round((_checks.widened(x) - result) / divisor)
     quotient = jnp.where(jnp.isinf(divisor), -1.0 * jnp.isinf(result), quotient).astype(result.dtype)
     # An overflowing quotient times a zero tangent must stay zero.

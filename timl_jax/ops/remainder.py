@@ -111,7 +111,7 @@ def _check_real(dtype: np.dtype) -> None:
         raise DTypeError(f"remainder takes integers and real floats, got {dtype}; cast it to one of those")
 
 
-def _remainder(x: jax.Array, other: jax.Array, on_zero: OnZero) -> jax.Array:
+def _remainder(x: jax.Array, other: jax.Array, on_zero: OnZero, in_place: bool = False) -> jax.Array:
     _checks.choice("on_zero", on_zero, ("self", "zero", "raise"))
     _check_real(x.dtype)
     _check_real(other.dtype)
@@ -123,13 +123,13 @@ def _remainder(x: jax.Array, other: jax.Array, on_zero: OnZero) -> jax.Array:
     x = jnp.broadcast_to(x, shape)
     divisor = other.astype(dtype).reshape((1,) * (len(shape) - other.ndim) + other.shape)
     if _checks.is_float(x) or _checks.is_float(other):
-        return modulo.of_floats(x.astype(dtype) if _checks.is_float(x) else x, divisor)
+        return modulo.of_floats(x.astype(dtype) if _checks.is_float(x) else x, divisor, in_place)
     if _checks.is_float(divisor) or not all(np.can_cast(a.dtype, dtype) or a.weak_type for a in (x, other)):
         raise DTypeError(f"no integer dtype holds both {x.dtype} and {other.dtype}; cast them to one dtype")
     x = x.astype(dtype)
     if on_zero == "raise":
         jax.debug.callback(_refuse_zero, (divisor == 0).any())
-    return jnp.where(divisor == 0, x if on_zero == "self" else 0, modulo.of_integers(x, divisor))
+    return modulo.of_integers(x, divisor, on_zero == "self", in_place)
 
 
 def _refuse_zero(found: Any) -> None:
@@ -138,7 +138,7 @@ def _refuse_zero(found: Any) -> None:
 
 
 def _remainder_over(x: jax.Array, other: jax.Array, on_zero: OnZero) -> jax.Array:
-    result = _remainder(x, other, on_zero)
+    result = _remainder(x, other, on_zero, in_place=True)
     if result.dtype != x.dtype:
         raise DTypeError(f"the result is {result.dtype}, which x ({x.dtype}) cannot hold; use remainder")
     if result.shape != x.shape:

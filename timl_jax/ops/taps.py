@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from timl_jax._windows import Slide
 from timl_jax.ops.layout import Axes, along
-from timl_jax.ops.windows import Slide
 
 Binary = Callable[[jax.Array, jax.Array], jax.Array]
 

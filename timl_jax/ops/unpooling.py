@@ -9,11 +9,11 @@ from jaxtyping import Array, ArrayLike, Float, Int, Real
 
 from timl_jax import _checks
 from timl_jax._checks import IntOrPair
+from timl_jax._windows import Padding, Windows
 from timl_jax.ops._operator import operator
 from timl_jax.ops.fusion import stored
 from timl_jax.ops.layout import Axes, Layout, along
-from timl_jax.ops.pooling import window_maxima, winners
-from timl_jax.ops.windows import Padding, Windows
+from timl_jax.ops.reductions import maxima, winners
 
 
 class Pooled(NamedTuple):
@@ -43,7 +43,7 @@ def max_pool_with_indices(
     axes = Axes.of(x, layout)
     height, width = axes.size(x)
     windows = Windows.pooling((height, width), window, stride, padding, ceil_mode, output_size)
-    values = window_maxima(x, windows, axes)
+    values = maxima(x, windows, axes)
     tap = winners(stored(stored(jax.lax.stop_gradient(x))), jax.lax.stop_gradient(values), windows, axes).astype(
         jnp.int32
     )

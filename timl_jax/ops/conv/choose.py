@@ -1,4 +1,4 @@
-"""The convolution methods by name, and the cost model behind `"auto"`."""
+"""The convolution methods by name, and the cost model behind `"auto"` where XLA runs it."""
 
 import functools
 import math
@@ -7,7 +7,11 @@ from typing import Literal, get_args
 
 import jax
 import numpy as np
+from jax import lax
 
+from timl_jax.kernels import depthwise as depthwise_kernels
+from timl_jax.kernels.conv.convolution import Convolution
+from timl_jax.kernels.kernel import Kernel, Target
 from timl_jax.ops.conv import depthwise, dft, im2col, winograd, xla
 from timl_jax.ops.conv.problem import Kernels, Problem
 
@@ -23,8 +27,25 @@ _VECTOR, _CACHE = 16, 2**22
 _LARGEST = 2**29
 
 
+def generated(method: str, result: str, problem: Problem, batch: int) -> Callable[[Target], Kernel] | None:
+    """Give what builds the float32 CPU kernel for a method, if it has one. "dense" is a fully connected layer's."""
+    convolution = Convolution(result, batch, problem.windows, problem.channels, problem.filters, problem.groups)
+    if method == "auto" and problem.channels == problem.filters == problem.groups:
+        return functools.partial(depthwise_kernels.kernel, convolution)
+    return {"auto": convolution.fastest, "dense": convolution.fastest, "winograd": convolution.winograd}.get(method)
+
+
+def in_xla(method: str, problem: Problem, batch: int, platform: str, dtype: np.dtype) -> str:
+    """Name the method that XLA runs where no generated kernel does."""
+    if method != "auto":
+        return "im2col" if method == "dense" else method
+    # cuDNN wins on tensor cores, which full precision cannot use.
+    full = dtype.itemsize >= 4 and problem.precision == lax.Precision.HIGHEST
+    return fastest(problem, batch) if platform == "cpu" or (platform == "cuda" and full) else "lax"
+
+
 def kernels(method: str, problem: Problem, batch: int, on_cpu: bool = True) -> Kernels:
-    """Give the kernels of a method other than "auto"."""
+    """Give the XLA kernels of a method that `in_xla` has named."""
     if method == "lax":
         return xla.ChannelsLast(problem) if on_cpu else xla.Plain(problem)
     return depthwise.Depthwise(problem) if method == "depthwise" else FACTORED[method](problem, batch)
@@ -39,16 +60,16 @@ def candidates(problem: Problem) -> list[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def fastest(problem: Problem, batch: int, encoded: bool = False) -> str:
-    """Choose a method from the shapes alone, so that a run is repeatable. The weights may be `encoded` ahead."""
+def fastest(problem: Problem, batch: int) -> str:
+    """Choose a method from the shapes alone, so that a run is repeatable."""
     if depthwise.applies(problem):
         return "depthwise"
-    counts = {name: work(name, problem, batch, encoded) for name in candidates(problem)}
+    counts = {name: work(name, problem, batch) for name in candidates(problem)}
     costs = {name: each @ _NANOSECONDS for name, each in counts.items() if max(each[1:4]) <= _LARGEST}
     return min(costs, key=costs.__getitem__, default="lax")
 
 
-def work(method: str, problem: Problem, batch: int, encoded: bool) -> np.ndarray:
+def work(method: str, problem: Problem, batch: int) -> np.ndarray:
     """Trace a method's forward pass and count what it does.
 
     Returns its multiply-adds, in whole vectors; the values in the left, right and result matrices of its products;
@@ -57,14 +78,8 @@ def work(method: str, problem: Problem, batch: int, encoded: bool) -> np.ndarray
     """
     factored = FACTORED[method](problem, batch)
     x, w = (jax.ShapeDtypeStruct(problem.array_shape(name, batch), "float32") for name in "xw")
-    if encoded:
-        return _count(factored.from_encoded, x, jax.eval_shape(factored.encode_w.apply, w))
-    return _count(factored.y, x, w)
-
-
-def _count(fn: Callable[..., jax.Array], *arguments: jax.ShapeDtypeStruct) -> np.ndarray:
     counts = np.zeros(len(_NANOSECONDS))
-    for step in jax.make_jaxpr(fn)(*arguments).eqns:
+    for step in jax.make_jaxpr(factored.y)(x, w).eqns:
         shapes = [each.aval.shape for each in (*step.invars, *step.outvars)]
         sizes = [*map(math.prod, shapes)]
         if step.primitive.name == "dot_general":

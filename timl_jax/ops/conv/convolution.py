@@ -10,12 +10,12 @@ from jaxtyping import Array, ArrayLike, Float, Real
 from timl_jax import _checks
 from timl_jax._checks import IntOrPair
 from timl_jax._errors import ArgumentError
+from timl_jax._windows import Padding, Windows
 from timl_jax.ops._operator import operator
 from timl_jax.ops.conv.choose import METHODS, Method
 from timl_jax.ops.conv.primitive import convolve
 from timl_jax.ops.conv.problem import Problem
 from timl_jax.ops.layout import Axes, Layout, along
-from timl_jax.ops.windows import Padding, Windows
 
 Mode = Literal["valid", "same", "full"]
 Precision = lax.Precision | str | None

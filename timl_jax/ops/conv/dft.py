@@ -5,10 +5,10 @@ Its cost does not depend on the kernel's size, so it wins for large kernels on s
 
 import numpy as np
 
+from timl_jax._windows import Slide
 from timl_jax.ops.conv.factored import Factored, over_taps
 from timl_jax.ops.conv.linear import STORED, Linear, matrix, permute, reshape
 from timl_jax.ops.conv.problem import Problem
-from timl_jax.ops.windows import Slide
 
 # Gauss's three real products for a complex one: `Re(x·w·conj(y)) = Σ Re(x·X) · Re(w·W) · Re(y·Y)`.
 _X, _W, _Y = np.array([[1 - 1j, 1, -1j], [1, -1 - 1j, 1 - 1j], [1 - 1j, -1j, -1]])[..., None, None]

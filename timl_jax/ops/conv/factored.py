@@ -28,11 +28,7 @@ class Factored:
 
     def y(self, x: jax.Array, w: jax.Array) -> jax.Array:
         """Correlate the input with the weights."""
-        return self.from_encoded(x, self.encode_w.apply(w))
-
-    def from_encoded(self, x: jax.Array, w: jax.Array) -> jax.Array:
-        """Correlate the input with weights that `encode_w` has mapped already, for any size of batch."""
-        x = self.encode_x.apply(x)
+        x, w = self.encode_x.apply(x), self.encode_w.apply(w)
         # XLA copies the right operand of a product, so that should be the smaller.
         if x.shape[1] < w.shape[1]:
             return self.encode_y.adjoint(_transposed(stored(self._multiply(w, x, 2, 2))))

@@ -8,13 +8,13 @@ import numpy as np
 from jax import lax
 
 from timl_jax._checks import Shape
+from timl_jax._windows import Slide, Windows
 from timl_jax.ops import taps
 from timl_jax.ops.conv.factored import Factored
 from timl_jax.ops.conv.linear import STORED, Linear, permute, reshape
 from timl_jax.ops.conv.problem import Problem
 from timl_jax.ops.fusion import stored
 from timl_jax.ops.layout import along
-from timl_jax.ops.windows import Slide, Windows
 
 
 def kernels(problem: Problem, batch: int) -> Factored:

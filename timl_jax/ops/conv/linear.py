@@ -13,10 +13,10 @@ import numpy as np
 from jax import lax
 
 from timl_jax._checks import Shape
+from timl_jax._windows import places_by_key
 from timl_jax.ops import taps
 from timl_jax.ops.fusion import stored
 from timl_jax.ops.layout import along
-from timl_jax.ops.windows import places_by_key
 
 Function = Callable[[jax.Array], jax.Array]
 

@@ -10,16 +10,16 @@ batch axes.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from timl_jax import _checks
+from timl_jax.ops import native
 from timl_jax.ops.conv import choose
 from timl_jax.ops.conv.problem import Problem
 from timl_jax.ops.fusion import is_partitioned
@@ -56,12 +56,9 @@ def _alike(operands: dict[str, jax.Array], stacked: int) -> list[jax.Array]:
     The adjoints of these casts are the sums across devices that the gradients need.
     """
     avals = {name: jax.typeof(operand) for name, operand in operands.items()}
-    varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals.values()))
     meshes = [aval.sharding.mesh for aval in avals.values() if aval.sharding.mesh.explicit_axes]
     alike = []
-    for name, operand in operands.items():
-        if missing := varying - avals[name].manual_axis_type.varying:
-            operand = lax.pcast(operand, tuple(sorted(missing)), to="varying")
+    for name, operand in zip(operands, native.varying_alike(list(operands.values())), strict=True):
         if meshes and (spec := _partition(name, avals, stacked)) != avals[name].sharding.spec:
             operand = jax.sharding.reshard(operand, jax.NamedSharding(meshes[0], spec))
         alike.append(operand)
@@ -103,12 +100,7 @@ def _batch(operands: Any, axes: Any, *, result: str, stacked: int, **options: An
         # More images for the same weights are one more batch axis.
         a, b = (x if axis is None else jnp.moveaxis(x, axis, stacked) for x, axis in zip(operands, axes, strict=True))
         return convolve(a, b, result=result, stacked=stacked, **options), stacked
-    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    a, b = (
-        lax.broadcast(x, (size,)) if axis is None else jnp.moveaxis(x, axis, 0)
-        for x, axis in zip(operands, axes, strict=True)
-    )
-    return convolve(a, b, result=result, stacked=stacked + 1, **options), 0
+    return convolve(*native.stack(operands, axes), result=result, stacked=stacked + 1, **options), 0
 
 
 def _lower(
@@ -116,13 +108,12 @@ def _lower(
 ) -> Any:
     images, output = context.avals_in[1 if result == "x" else 0], context.avals_out[0]
     batch, on_cpu = math.prod(images.shape[stacked:-3]) or 1, platform == "cpu"
-    if method == "auto":
-        # cuDNN wins on tensor cores, which full precision cannot use.
-        full = output.dtype.itemsize >= 4 and problem.precision == lax.Precision.HIGHEST
-        method = choose.fastest(problem, batch) if on_cpu or (platform == "cuda" and full) else "lax"
-    explicit = output.sharding.mesh.explicit_axes
-    partitioned = is_partitioned(context)
-    kernel = getattr(choose.kernels(method, problem, batch, on_cpu), result)
+    launch = None
+    if on_cpu and output.dtype == jnp.float32 and (build := choose.generated(method, result, problem, batch)):
+        launch = native.launcher(context, build)
+    if launch is None:
+        method = choose.in_xla(method, problem, batch, platform, output.dtype)
+        kernel = getattr(choose.kernels(method, problem, batch, on_cpu), result)
 
     def run(a: jax.Array, b: jax.Array) -> jax.Array:
         if not (a.size and b.size):
@@ -130,19 +121,15 @@ def _lower(
         if method in ("winograd", "dft"):  # the transforms would amplify the rounding of half precision
             a, b = _checks.widened(a), _checks.widened(b)
         a, b = (x.reshape(problem.array_shape(name, batch)) for x, name in zip((a, b), _others(result), strict=True))
-        return kernel(a, b).astype(output.dtype).reshape(output.shape[stacked:])
+        return (launch(a, b)[0] if launch else kernel(a, b)).astype(output.dtype).reshape(output.shape[stacked:])
 
+    # `vmap` would make "lax" a grouped convolution, which is several times slower than a loop on a CPU.
+    loops = launch or (method == "lax" and on_cpu and not is_partitioned(context))
     for _ in range(stacked):
-        # `vmap` would make a grouped convolution, which is several times slower than a loop on a CPU.
-        run = _looped(run) if method == "lax" and on_cpu and not partitioned else jax.vmap(run)
-    if explicit:
+        run = native.looped(run) if loops else jax.vmap(run)
+    if explicit := output.sharding.mesh.explicit_axes:
         run = jax.sharding.auto_axes(run, axes=explicit, out_sharding=output.sharding)
     return mlir.lower_fun(run, multiple_results=False)(context, *operands)
-
-
-def _looped(kernel: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    # Two at a time, one can run on the cores that the other leaves idle.
-    return lambda *operands: lax.scan(lambda _, each: (None, kernel(*each)), None, operands, unroll=2)[1]
 
 
 ad.defjvp(

@@ -7,7 +7,7 @@ import jax
 from jax import lax
 
 from timl_jax._checks import Shape
-from timl_jax.ops.windows import Windows
+from timl_jax._windows import Windows
 
 
 @dataclasses.dataclass(frozen=True)

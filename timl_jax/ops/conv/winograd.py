@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from timl_jax._windows import Slide
 from timl_jax.ops.conv.factored import Factored, over_taps
 from timl_jax.ops.conv.linear import STORED, Linear, permute, reshape, sparse
 from timl_jax.ops.conv.problem import Problem
-from timl_jax.ops.windows import Slide
 
 # With these points the rounding error is a few times smaller than with the usual 0, ±1, ±2.
 _POINTS = (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)

@@ -1,0 +1,144 @@
+"""NHWC images as matrices of (tile, channel): one for each point of a tile, and each group."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from timl_jax.kernels.conv.slots import Block, Slots, by_run
+from timl_jax.kernels.conv.tiling import Reach
+from timl_jax.kernels.conv.toom_cook import transform
+from timl_jax.kernels.kernel import Span, vector_start
+from timl_jax.kernels.language import Code, Index, Pointer, Type, Value, unravel
+
+
+@dataclasses.dataclass(frozen=True)
+class Images:
+    """A batch of images, cut into tiles.
+
+    Attributes:
+        channels: those of one group.
+        down: the matrix from a tile's rows to its points. `across` is that for its columns.
+        gapless: whether a block's columns count values, as on the left of a product, or else vectors.
+    """
+
+    batch: int
+    groups: int
+    channels: int
+    rows: Reach
+    cols: Reach
+    down: np.ndarray
+    across: np.ndarray
+    lanes: int
+    gapless: bool
+
+    @property
+    def tiles(self) -> Slots:
+        """The matrices' rows."""
+        return Slots(self.batch * self.rows.count * self.cols.count, 1, self.lanes)
+
+    @functools.cached_property
+    def slots(self) -> Slots:
+        """The matrices' columns: a run of channels for each entry. Neighbours share a run if that saves vectors."""
+        down, across = len(self.rows.starts), len(self.cols.starts)
+        apart = Slots(down * across, self.channels, self.lanes)
+        joined = Slots(down, across * self.channels, self.lanes)
+        adjacent = self.gapless and self.groups == 1 and set(np.diff(self.cols.starts)) == {1}
+        return joined if adjacent and joined.vectors < apart.vectors else apart
+
+    def encode(self, code: Code, array: Pointer, group: Index, rows: Span, cols: Span, block: Block) -> None:
+        """Transform some tiles into a block. Pixels off the image are zero."""
+        (zeros := code.local(Type("float", self.lanes))).store(code.zeros())
+
+        def tile(corner: Pointer, top: Value, left: Value, start: Index, point: Callable[..., Pointer]) -> None:
+            if self.slots.length == self.channels:
+                pixel = self._pixels(corner, top, left, zeros)
+
+                def read(i: Index, j: int) -> Value:
+                    return pixel(i, j).load(self.slots.width)
+
+            else:
+                read = self._joined_pixels(corner, top, left * self.channels + start, zeros)
+            transform(code, self.down, self.across, read, lambda p, q, value: point(p, q).store(value))
+
+        self._each_tile(code, array, group, rows, cols, block, tile)
+
+    def decode(self, code: Code, array: Pointer, group: Index, rows: Span, cols: Span, block: Block) -> None:
+        """Transform a block back into tiles, by the adjoint of `encode`. Pixels off the image are dropped."""
+        spare = code.local(Type("float", self.lanes))
+
+        def tile(corner: Pointer, top: Value, left: Value, start: Index, point: Callable[..., Pointer]) -> None:
+            pixel = self._pixels(corner, top, left, spare)
+
+            def write(i: int, j: Index, value: Value) -> None:
+                pixel(i, j).store(value, self.slots.width)
+
+            transform(code, self.down.T, self.across.T, lambda p, q: point(p, q).load(), write)
+
+        self._each_tile(code, array, group, rows, cols, block, tile)
+
+    def _each_tile(
+        self,
+        code: Code,
+        array: Pointer,
+        group: Index,
+        tiles: Span,
+        span: Span,
+        block: Block,
+        visit: Callable[..., None],
+    ) -> None:
+        """Visit each vector of channels of each tile, with its first pixel and the addresses of its points."""
+        rows, cols, slots, pixel = self.rows, self.cols, self.slots, self.groups * self.channels
+        first_value, unroll = slots.values(span).start, 4 if self.down.size == self.across.size == 1 else 1
+
+        def point(first: Pointer, p: Index, q: Index) -> Pointer:
+            return first + q * block.stride + p * (len(self.across) * block.stride)
+
+        for tile in code.range(*tiles):
+            image, tile_row, tile_col = unravel(tile, self.batch, rows.count, cols.count)
+            origin = array + (image * (rows.size * cols.size * pixel) + group * self.channels)
+            for run, vector in by_run(code, span, slots.runs, slots.per_run, unroll):
+                row_entry, col_entry = unravel(run, len(rows.starts), slots.runs // len(rows.starts))
+                top = code.index(tile_row * (rows.step * rows.spacing) + code.lookup(rows.starts, row_entry))
+                left = code.index(tile_col * (cols.step * cols.spacing) + code.lookup(cols.starts, col_entry))
+                start = vector_start(vector, slots.length, self.lanes)
+                if self.gapless:  # a vector may stick out into the block's margin, or where the next run will be
+                    column = run * slots.length + start - first_value
+                else:
+                    column = run * slots.per_run + vector - span.start
+                first = block.at(tile - tiles.start, column)
+                visit(
+                    origin + (top * cols.size + left) * pixel + start, top, left, start, functools.partial(point, first)
+                )
+
+    def _pixels(self, corner: Pointer, top: Value, left: Value, elsewhere: Pointer) -> Callable[..., Pointer]:
+        def address(i: Index, j: Index) -> Pointer:
+            row, col = i * self.rows.spacing, j * self.cols.spacing
+            inside = self._inside(self.rows, self.down, top + row) & self._inside(self.cols, self.across, left + col)
+            return self._moved(corner, row, col).where(inside, elsewhere)
+
+        return address
+
+    def _joined_pixels(self, corner: Pointer, top: Value, first: Value, zeros: Pointer) -> Callable[..., Value]:
+        """Read vectors that span several pixels, of which only some may be on the image."""
+        step, size = self.cols.spacing * self.channels, self.cols.size * self.channels
+        masks = [top.code.lanes_within(first + j * step, size) for j in range(self.across.shape[1])]
+
+        def read(i: Index, j: int) -> Value:
+            row = i * self.rows.spacing
+            inside = self._inside(self.rows, self.down, top + row)
+            return self._moved(corner, row, j * self.cols.spacing).where(inside, zeros).load_where(masks[j])
+
+        return read
+
+    def _moved(self, corner: Pointer, row: Index, col: Index) -> Pointer:
+        pixel = self.groups * self.channels
+        return corner + row * (self.cols.size * pixel) + col * pixel
+
+    @staticmethod
+    def _inside(reach: Reach, matrix: np.ndarray, position: Value) -> Value:
+        last = max(reach.starts) + ((reach.count - 1) * reach.step + matrix.shape[1] - 1) * reach.spacing
+        if min(reach.starts) >= 0 and last < reach.size:
+            return position.code.constant(1, Type("i1"))
+        return position.within(reach.size)

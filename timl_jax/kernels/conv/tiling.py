@@ -1,0 +1,94 @@
+"""A convolution along one axis, forward or backward, as dense filters of stride one over tiles.
+
+A tile reads a few evenly spaced pixels from each of several starts, which then count as more input channels. It
+writes in the same way, to what count as more output channels. So a stride, a dilation or a long window becomes
+channels, and what is left suits Winograd's method. Tiles of one pixel, with a start for each tap, are im2col.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from timl_jax._windows import Slide
+from timl_jax.kernels.conv import toom_cook
+from timl_jax.kernels.kernel import blocks
+
+
+class Reach(NamedTuple):
+    """The pixels of `count` tiles on an axis of `size`: `starts[entry] + (tile · step + pixel) · spacing`."""
+
+    size: int
+    count: int
+    starts: tuple[int, ...]
+    step: int
+    spacing: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """The tiles that are read and written, and for each (input entry, output entry, place) a tap or -1."""
+
+    inputs: Reach
+    outputs: Reach
+    taps: np.ndarray
+
+    @property
+    def matrices(self) -> toom_cook.Matrices:
+        """The transforms of a tile."""
+        return toom_cook.matrices(self.inputs.step, self.taps.shape[2])
+
+    @property
+    def products(self) -> int:
+        """The multiplications along this axis, for one pair of channels."""
+        return len(self.matrices.x) * self.inputs.count * len(self.inputs.starts) * len(self.outputs.starts)
+
+
+def forward(slide: Slide, step: int, window: int) -> Tiling:
+    """Tile `y[q] = Σ w[t] · x[q·stride + t·dilation - before]` with filters of `window` taps."""
+    links = {(tap * slide.dilation - slide.before, 0): tap for tap in range(slide.window)}
+    count = blocks(slide.count, step)
+    return _tiling(links, Reach(slide.size, count, (), step, slide.stride), slide.count, 1, window)
+
+
+def backward(slide: Slide, step: int, window: int) -> Tiling:
+    """Tile the adjoint of `forward`. Each pixel of a stride has a filter of its own, or none."""
+
+    def shifted(shift: int) -> Tiling:
+        links = {}
+        for tap in range(slide.window):
+            ahead, phase = divmod(tap * slide.dilation - slide.before + shift, slide.stride)
+            links[-ahead, phase - shift] = tap
+        count = blocks(blocks(slide.size + shift, slide.stride), step)
+        return _tiling(links, Reach(slide.count, count, (), step, 1), slide.size, slide.stride, window)
+
+    return min(map(shifted, (0, slide.before % slide.stride)), key=lambda each: each.products)
+
+
+def _tiling(links: dict[tuple[int, int], int], inputs: Reach, size: int, spacing: int, window: int) -> Tiling:
+    """Gather the taps, given by (input offset, output offset), into filters."""
+    starts: list[int] = []
+    places: dict[int, tuple[int, int]] = {}
+    for offset in sorted({offset for offset, _ in links}):
+        if offset not in places:
+            places |= {offset + n * inputs.spacing: (len(starts), n) for n in range(window)}
+            starts.append(offset)
+    phases = {phase: entry for entry, phase in enumerate(sorted({phase for _, phase in links}))}
+    taps = np.full((len(starts), len(phases), window), -1)
+    for (offset, phase), tap in links.items():
+        taps[places[offset][0], phases[phase], places[offset][1]] = tap
+    outputs = Reach(size, inputs.count, tuple(phases), inputs.step, spacing)
+    return Tiling(inputs._replace(starts=tuple(starts)), outputs, taps)
+
+
+def choices(slide: Slide, reverse: bool, largest: int) -> list[Tiling]:
+    """List plain windows, and then for each size of tile up to `largest` the tiling with the fewest products."""
+    tile = backward if reverse else forward
+    found = [tile(slide, 1, 1)]
+    for size in range(3, largest + 1):
+        windows = range(2, min(size - 1, slide.window) + 1)
+        tilings = [tile(slide, size + 1 - window, window) for window in windows]
+        best = min(tilings, key=lambda each: (each.products, len(each.inputs.starts)), default=found[0])
+        if best.products < min(each.products for each in found):
+            found.append(best)
+    return found

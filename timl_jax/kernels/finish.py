@@ -1,0 +1,214 @@
+"""What follows a convolution, in one pass over NHWC images, and its gradients.
+
+`y = pool(relu((x - mean) · gain + offset + residual))`, in which any step may be left out.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from timl_jax._windows import Windows
+from timl_jax.kernels.kernel import Buffer, Kernel, Span, Stage, Target, blocks
+from timl_jax.kernels.language import Code, Index, Pointer, Value, Variable, least, most, unravel
+from timl_jax.kernels.pixels import Channels, Sums, item_pixels, readers, taps
+
+Arrays = Mapping[str, Pointer]
+
+
+class Pool(NamedTuple):
+    """The maximum or the mean of each window."""
+
+    kind: Literal["max", "mean"]
+    windows: Windows
+    count_padding: bool = True
+
+    @property
+    def winner_dtype(self) -> str:
+        """An integer type that can number the taps."""
+        return "int8" if math.prod(self.windows.window) < 128 else "int32"
+
+
+@dataclasses.dataclass(frozen=True)
+class Finish:
+    """The steps, for an `x` of some shape with the channels last. A kernel's `inputs` and `outputs` are by name.
+
+    Forward, the inputs are `x` and any of `mean` with `gain`, `offset` and `residual`. The outputs are `y` and, if
+    asked for, each maximum's `winner`: its tap, or -1 where the ReLU stops it.
+
+    Backward, there is also the `cotangent` of `y`, and the `winner` of any maximum. With `g` the gradient before the
+    ReLU, the outputs are any of `d_residual = g`, `d_offset = Σ g`, `d_gain = Σ g · (x - mean)` and
+    `d_x = g · gain + level + slope · (x - mean)`. The inputs `level` and `slope` are for batch statistics, and
+    leave out the examples that a `mask` does.
+    """
+
+    shape: tuple[int, ...]
+    relu: bool
+    pool: Pool | None
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        """The shape of `y`."""
+        return (*self.shape[:-3], *self.pool.windows.out, self.shape[-1]) if self.pool else self.shape
+
+    def buffer(self, name: str) -> Buffer:
+        """Describe an array by its name."""
+        if name == "winner":
+            assert self.pool
+            return Buffer(self.out_shape, self.pool.winner_dtype)
+        if name == "mask":
+            return Buffer(self.shape[:1], "bool")
+        if name in ("y", "cotangent"):
+            return Buffer(self.out_shape)
+        return Buffer(self.shape if name in ("x", "residual", "d_x", "d_residual") else self.shape[-1:])
+
+    def forward(self, inputs: Sequence[str], outputs: Sequence[str], target: Target) -> Kernel:
+        """Give the kernel for `y`."""
+        channels, pixels = Channels(self.shape[-1], target.lanes), math.prod(self.out_shape[:-1])
+        step = item_pixels(channels.count * (math.prod(self.pool.windows.window) if self.pool else 1))
+
+        def body(code: Code, item: Index, scratch: Pointer, *buffers: Pointer) -> None:
+            arrays = dict(zip((*inputs, *outputs), buffers, strict=True))
+            for pixel in code.range(*Span.of(item, step, pixels)):
+                for block in code.range(channels.blocks):
+                    for name, vectors in _Block(self, code, channels, arrays, block).forward(pixel).items():
+                        if name in outputs:
+                            channels.store(arrays[name] + pixel * channels.count, block, vectors)
+
+        return self._kernel("finish", inputs, outputs, [Stage((blocks(pixels, step),), body)], 0)
+
+    def backward(self, inputs: Sequence[str], outputs: Sequence[str], target: Target) -> Kernel:
+        """Give the kernel for some of the gradients."""
+        channels, summed = Channels(self.shape[-1], target.lanes), [n for n in outputs if n in ("d_offset", "d_gain")]
+        sums = Sums(channels, len(summed), math.prod(self.shape[:-1]))
+
+        def body(code: Code, part: Index, scratch: Pointer, *buffers: Pointer) -> None:
+            arrays = dict(zip((*inputs, *outputs), buffers, strict=False))
+            for pixel in code.range(*sums.begin(buffers[-1], part)):
+                for block in code.range(channels.blocks):
+                    for name, vectors in _Block(self, code, channels, arrays, block).backward(pixel).items():
+                        if name in summed:
+                            sums.add(buffers[-1], part, summed.index(name), block, vectors)
+                        elif name in outputs:
+                            channels.store(arrays[name] + pixel * channels.count, block, vectors)
+
+        def total(code: Code, block: Index, scratch: Pointer, *buffers: Pointer) -> None:
+            for row, name in enumerate(summed):
+                totals = [each.astype("float") for each in sums.total(buffers[-1], row, block)]
+                channels.store(buffers[len(inputs) + outputs.index(name)], block, totals)
+
+        stages = [Stage((sums.parts,), body), *[Stage((channels.blocks,), total)] * bool(summed)]
+        return self._kernel("finish_backward", inputs, outputs, stages, sums.floats)
+
+    def _kernel(
+        self, name: str, inputs: Sequence[str], outputs: Sequence[str], stages: list[Stage], shared: int
+    ) -> Kernel:
+        buffers = ([self.buffer(each) for each in names] for names in (inputs, outputs))
+        return Kernel(name, next(buffers), next(buffers), stages, math.prod(self.shape), shared)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    """The arithmetic for one block of channels."""
+
+    steps: Finish
+    code: Code
+    channels: Channels
+    arrays: Arrays
+    block: Index
+
+    def load(self, name: str, pixel: Index = 0) -> list[Value]:
+        return self.channels.load(self.arrays[name] + pixel * self.channels.count, self.block)
+
+    def centred(self, pixel: Index) -> list[Value]:
+        x = self.load("x", pixel)
+        return [a - mean for a, mean in zip(x, self.load("mean"), strict=True)] if "mean" in self.arrays else x
+
+    def scaled(self, vectors: list[Value]) -> list[Value]:
+        if "gain" not in self.arrays:
+            return vectors
+        return [a * gain for a, gain in zip(vectors, self.load("gain"), strict=True)]
+
+    def before_relu(self, pixel: Index) -> list[Value]:
+        vectors = self.scaled(self.centred(pixel))
+        for name, place in [("offset", 0), ("residual", pixel)]:
+            if name in self.arrays:
+                vectors = [a + b for a, b in zip(vectors, self.load(name, place), strict=True)]
+        return vectors
+
+    def relu(self, vectors: Sequence[Value]) -> list[Value]:
+        return [(a < 0).pick(0, a) if self.steps.relu else a for a in vectors]  # NaN stays
+
+    def forward(self, output: Index) -> dict[str, list[Value]]:
+        code, pool = self.code, self.steps.pool
+        if pool is None:
+            return {"y": self.relu(self.before_relu(output))}
+        if pool.kind == "max":
+            return self._maxima(pool, output)
+        totals = [Variable(code.zeros()) for _ in self.channels.offsets]
+        for tap in taps(code, pool.windows, self.batch, output):
+            for total, value in zip(totals, self.relu(self.before_relu(tap.pixel)), strict=True):
+                total.add(value)
+        area = self._area(pool, *unravel(output, self.batch, *pool.windows.out)[1:]).splat()
+        return {"y": [total.get() / area for total in totals]}
+
+    def _maxima(self, pool: Pool, output: Index) -> dict[str, list[Value]]:
+        code, none = self.code, self.code.zeros("i32") - 1
+        state = [(Variable(code.zeros() - math.inf), Variable(none)) for _ in self.channels.offsets]
+        # The taps come last to first, so the first of equals wins.
+        for tap in taps(code, pool.windows, self.batch, output):
+            number = code.index(tap.number).astype("i32").splat()
+            for (best, winner), value in zip(state, self.before_relu(tap.pixel), strict=True):
+                wins = (value >= best.get()) | ~value.equals(value)
+                best.set(wins.pick(value, best.get()))
+                winner.set(wins.pick(number, winner.get()))
+        winners = [
+            (best.get() > 0).pick(winner.get(), none) if self.steps.relu else winner.get() for best, winner in state
+        ]
+        element = "i8" if pool.winner_dtype == "int8" else "i32"
+        return {"y": self.relu([best.get() for best, _ in state]), "winner": [each.astype(element) for each in winners]}
+
+    def backward(self, pixel: Index) -> dict[str, list[Value]]:
+        pool = self.steps.pool
+        g = self.load("cotangent", pixel) if pool is None else self._unpooled(pool, pixel)
+        if self.steps.relu and "winner" not in self.arrays:
+            g = [(value > 0).pick(each, 0) for each, value in zip(g, self.before_relu(pixel), strict=True)]
+        found = {"d_residual": g, "d_offset": g, "d_x": self.scaled(g)}
+        if "gain" in self.arrays:
+            centred = self.centred(pixel)
+            found["d_gain"] = [a * b for a, b in zip(g, centred, strict=True)]
+        if "level" in self.arrays:
+            terms = [a + b * c for a, b, c in zip(self.load("level"), self.load("slope"), centred, strict=True)]
+            if "mask" in self.arrays:
+                real = ~(self.arrays["mask"] + pixel // math.prod(self.steps.shape[1:-1])).scalar().equals(0)
+                terms = [real.pick(term, 0) for term in terms]
+            found["d_x"] = [a + b for a, b in zip(found["d_x"], terms, strict=True)]
+        return found
+
+    def _unpooled(self, pool: Pool, pixel: Index) -> list[Value]:
+        code = self.code
+        totals = [Variable(code.zeros()) for _ in self.channels.offsets]
+        for tap in readers(code, pool.windows, self.batch, pixel):
+            cotangents = self.load("cotangent", tap.pixel)
+            if pool.kind == "max":
+                number, winners = code.index(tap.number).astype("i32").splat(), self.load("winner", tap.pixel)
+                shares = [w.astype("i32").equals(number).pick(g, 0) for g, w in zip(cotangents, winners, strict=True)]
+            else:
+                share = (1 / self._area(pool, tap.row, tap.col)).splat()
+                shares = [g * share for g in cotangents]
+            for total, each in zip(totals, shares, strict=True):
+                total.add(each)
+        return [total.get() for total in totals]
+
+    def _area(self, pool: Pool, row: Index, col: Index) -> Value:
+        area: Index = 1
+        for slide, window in zip(pool.windows, (row, col), strict=True):
+            low, high = (-slide.before, slide.size + slide.after) if pool.count_padding else (0, slide.size)
+            start = window * slide.stride - slide.before
+            whole = low <= -slide.before and slide.size + slide.overhang <= high
+            area *= slide.window if whole else least(start + slide.window, high) - most(start, low)
+        return self.code.index(area).astype("float")
+
+    @property
+    def batch(self) -> int:
+        return math.prod(self.steps.shape[:-3])

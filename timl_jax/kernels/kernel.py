@@ -1,0 +1,125 @@
+"""What a kernel is made of: buffers, and stages of work that is cut into items."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from timl_jax.kernels.language import ADDRESS, INDEX, Code, Index, Pointer, least, unravel
+
+Count = TypeVar("Count", int, np.ndarray)
+
+_ELEMENTS = {"float32": "float", "int32": "i32", "int8": "i8", "bool": "i8"}
+# The floats that an item of a streaming kernel covers: enough to hide the cost of claiming it.
+ITEM_FLOATS = 2**13
+
+
+class Target(NamedTuple):
+    """The floats in a vector register, and the number of registers."""
+
+    lanes: int
+    registers: int
+
+
+class Buffer(NamedTuple):
+    """An array in row-major order."""
+
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+
+
+class Span(NamedTuple):
+    """A range of indices."""
+
+    start: Index
+    stop: Index
+
+    @classmethod
+    def of(cls, block: Index, size: int, total: int) -> "Span":
+        """Give one block of `range(total)` when that is cut into blocks of `size`."""
+        return cls(0, total) if size >= total else cls(block * size, least(block * size + size, total))
+
+
+class Stage(NamedTuple):
+    """`body(code, *item, scratch, *buffers)` for each item of a grid, on any thread and in any order."""
+
+    grid: tuple[int, ...]
+    body: Callable[..., None]
+
+    @property
+    def items(self) -> int:
+        """The number of items."""
+        return int(np.prod(self.grid))
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """Stages that run one after another. Their buffers are the inputs, the outputs and the shared scratch.
+
+    No item may depend on which thread runs it, or on what scratch memory held before. Two items may write to one
+    place only if they write the same bits.
+
+    Attributes:
+        name: what profilers show, before the digest of the code.
+        shared: the floats of scratch that pass from one stage to the next.
+        private: the floats of scratch that each thread has.
+        cycles: about how long it takes on one core, which decides how many threads are worth waking.
+        in_place: whether the first output takes the first input's memory.
+    """
+
+    name: str
+    inputs: Sequence[Buffer]
+    outputs: Sequence[Buffer]
+    stages: Sequence[Stage]
+    cycles: float
+    shared: int = 0
+    private: int = 0
+    in_place: bool = False
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """All that the stages are given."""
+        return [*self.inputs, *self.outputs, *[Buffer((self.shared,))] * bool(self.shared)]
+
+    @property
+    def items(self) -> int:
+        """The number of items in all the stages."""
+        return sum(stage.items for stage in self.stages)
+
+    def functions(self, lanes: int) -> tuple[Code, Code]:
+        """Write `run(item, scratch, buffers)`, and `needs(item)`: how many items must be done before this one."""
+        run, needs = Code("run", lanes, INDEX, ADDRESS, ADDRESS), Code("needs", lanes, INDEX, result=INDEX)
+        item, scratch, table = run.arguments
+        buffers = [
+            Pointer((Pointer(table, "ptr") + place).scalar(), _ELEMENTS[buffer.dtype])
+            for place, buffer in enumerate(self.buffers)
+        ]
+        firsts = itertools.accumulate((stage.items for stage in self.stages), initial=0)
+        needed = needs.index(0)
+        for stage, first in zip(self.stages, firsts, strict=False):
+            with run.when((item - first).within(stage.items)):
+                stage.body(run, *unravel(item - first, *stage.grid), Pointer(scratch), *buffers)
+            needed = (needs.arguments[0] >= first).pick(first, needed)
+        run.give()
+        needs.give(needed)
+        return run, needs
+
+
+def blocks(total: Count, size: Count | int) -> Count:
+    """Count the blocks of `size` that cover `total`."""
+    return -(-total // size)
+
+
+def round_up(total: Count, size: Count | int) -> Count:
+    """Round up to a multiple of `size`."""
+    return blocks(total, size) * size
+
+
+def vector_start(vector: Index, size: int, lanes: int) -> Index:
+    """Give where one of the vectors that cover `size` values starts.
+
+    The last overlaps the one before it, so that all have `min(size, lanes)` lanes and one piece of code serves.
+    """
+    return vector * lanes if size % lanes == 0 else least(vector * lanes, max(size - lanes, 0))

@@ -1,0 +1,175 @@
+"""The native side of a call: from XLA's call frame to a kernel's items, run on XLA's own threads.
+
+Threads claim items in order from one counter, so an item waits only for others that some thread is running. A helper
+that starts late finds nothing left, and nobody waits for a thread that is busy elsewhere.
+"""
+
+from timl_jax.kernels.kernel import Kernel
+from timl_jax.kernels.language import ADDRESS, INDEX, VOID, Code, Index, Pointer, Type, Value, Variable, least, module
+
+API_VERSION = 0, 3
+# Where fields lie in the structures of `xla/ffi/api/c_api.h`, in 8-byte words.
+FIELDS = {
+    "CallFrame": {"extension_start": 1, "api": 2, "ctx": 3, "args": 5, "rets": 10},
+    "Args": {"size": 2, "args": 4},
+    "Rets": {"size": 2, "rets": 4},
+    "Buffer": {"data": 3},
+    "Metadata_Extension": {"metadata": 3},
+    "Metadata": {"api_version": 1, "traits": 4},
+    "Api_Version": {"major_version": 2},
+    "Api": {
+        "XLA_FFI_Error_Create": 6,
+        "XLA_FFI_Error_Destroy": 8,
+        "XLA_FFI_ThreadPool_Schedule": 17,
+        "XLA_FFI_ThreadPool_NumThreads": 18,
+    },
+    "Error_Create_Args": {"message": 2, "errc": 3},
+    "Error_Destroy_Args": {"error": 2},
+    "ThreadPool_Schedule_Args": {"ctx": 2, "task": 3, "data": 4},
+    "ThreadPool_NumThreads_Args": {"ctx": 2, "num_threads": 3},
+}
+_RESOURCE_EXHAUSTED = 8
+_NO_MEMORY = "timl-jax could not allocate the scratch memory of a CPU kernel"
+# The words of a job, which the last thread to leave frees. The buffers' addresses come last.
+_NEXT, _RUN, _NEEDS, _ITEMS, _BYTES, _USERS, _DONE, _BUFFERS = range(8)
+# A thread is worth waking for about this much work.
+_CYCLES_A_THREAD = 40_000
+
+
+def handler(kernel: Kernel) -> Code:
+    """Write the function that XLA calls for one kernel."""
+    code = Code("handler", 1, ADDRESS, result=ADDRESS)
+    threads = min(max(stage.items for stage in kernel.stages), int(kernel.cycles // _CYCLES_A_THREAD))
+    functions = Value(code, ADDRESS, "@run"), Value(code, ADDRESS, "@needs")
+    sizes = map(code.index, (kernel.items, 4 * kernel.private, threads))
+    code.give(code.call("dispatch", ADDRESS, code.arguments[0], *functions, *sizes))
+    return code
+
+
+def runtime() -> str:
+    """Write the module that all handlers share. Its `dispatch` is what they call."""
+    message = f'@message = private constant [{len(_NO_MEMORY) + 1} x i8] c"{_NO_MEMORY}\\00"'
+    return module(_work(), _help(), _dispatch()) + "\n" + message
+
+
+def _dispatch() -> Code:
+    code = Code("dispatch", 1, ADDRESS, ADDRESS, ADDRESS, INDEX, INDEX, INDEX, result=ADDRESS)
+    frame, run, needs, items, scratch_bytes, threads = code.arguments
+    extension, api, context = (_read(frame, "CallFrame", name) for name in ("extension_start", "api", "ctx"))
+    with code.when(~_is_null(extension)):  # XLA only asks which version of its interface this is
+        metadata = _read(extension, "Metadata_Extension", "metadata")
+        version = _field(_field(metadata, "Metadata", "api_version").address, "Api_Version", "major_version")
+        version.store(code.index(API_VERSION[0] | API_VERSION[1] << 32))
+        _field(metadata, "Metadata", "traits").store(code.constant(0, Type("i32")))
+        code.give(_null(code))
+
+    tables = [(_field(frame, "CallFrame", name).address, name.title(), name) for name in ("args", "rets")]
+    counts = [_field(table, kind, "size").scalar() for table, kind, _ in tables]
+    job = Pointer(code.call("malloc", ADDRESS, (counts[0] + counts[1] + _BUFFERS) * 8), "i64")
+    scratch = code.call("malloc", ADDRESS, scratch_bytes + 64)
+    with code.when(_is_null(job.address) | _is_null(scratch)):
+        code.call("free", VOID, job.address)
+        code.call("free", VOID, scratch)
+        failure = {"message": Value(code, ADDRESS, "@message"), "errc": code.index(_RESOURCE_EXHAUSTED)}
+        code.give(_ask(api, "Error_Create", **failure))
+    zero = code.index(0)
+    for word, value in enumerate([zero, run, needs, items, scratch_bytes, code.index(1), zero]):
+        (job + word).store(value)
+    for (table, kind, name), count, first in zip(tables, counts, (zero, counts[0]), strict=True):
+        for n in code.range(count):
+            buffer = (Pointer(_read(table, kind, name), "ptr") + n).scalar()
+            (job + (first + n + _BUFFERS)).store(_read(buffer, "Buffer", "data"))
+
+    with code.when(threads > 1):
+        (pool := code.local(INDEX)).store(zero)
+        _failed(api, _ask(api, "ThreadPool_NumThreads", ctx=context, num_threads=pool.address))
+        for _ in code.range(1, least(threads, pool.scalar())):
+            _add(job + _USERS, 1)
+            error = _ask(api, "ThreadPool_Schedule", ctx=context, task=Value(code, ADDRESS, "@help"), data=job.address)
+            with code.when(_failed(api, error)):
+                _add(job + _USERS, -1)
+    code.call(Value(code, ADDRESS, "@work"), VOID, job.address, scratch)
+    _wait(job, items)
+    _leave(job, scratch)
+    code.give(_null(code))
+    return code
+
+
+def _help() -> Code:
+    code = Code("help", 1, ADDRESS)
+    job = Pointer(code.arguments[0], "i64")
+    scratch = code.call("malloc", ADDRESS, (job + _BYTES).scalar() + 64)
+    with code.when(~_is_null(scratch)):
+        code.call(Value(code, ADDRESS, "@work"), VOID, job.address, scratch)
+    _leave(job, scratch)
+    code.give()
+    return code
+
+
+def _work() -> Code:
+    code = Code("work", 1, ADDRESS, ADDRESS)
+    job, memory = Pointer(code.arguments[0], "i64"), code.arguments[1]
+    scratch = Pointer(memory, "i8") + ((0 - code.emit(INDEX, f"ptrtoint {memory} to i64")) & 63)
+    run, needs = ((job + word).of("ptr").scalar() for word in (_RUN, _NEEDS))
+    items, item = (job + _ITEMS).scalar(), Variable(_add(job + _NEXT, 1))
+    with code.repeating(lambda: item.get() < items):
+        _wait(job, code.call(needs, INDEX, item.get()))
+        code.call(run, VOID, item.get(), scratch.address, (job + _BUFFERS).address)
+        _add(job + _DONE, 1)
+        item.set(_add(job + _NEXT, 1))
+    code.give()
+    return code
+
+
+def _wait(job: Pointer, count: Index) -> None:
+    code, done = job.address.code, job + _DONE
+    with code.repeating(lambda: code.emit(INDEX, f"load atomic i64, {done.address} acquire, align 8") < count):
+        code.call("sched_yield", Type("i32"))
+
+
+def _leave(job: Pointer, scratch: Value) -> None:
+    code = scratch.code
+    code.call("free", VOID, scratch)
+    with code.when(_add(job + _USERS, -1).equals(1)):
+        code.call("free", VOID, job.address)
+
+
+def _add(counter: Pointer, step: int) -> Value:
+    """Add atomically, and give the value before."""
+    return counter.address.code.emit(INDEX, f"atomicrmw add {counter.address}, i64 {step} acq_rel")
+
+
+def _ask(api: Value, function: str, **arguments: Value) -> Value:
+    """Call a function of XLA's interface, and give its error or null."""
+    code, kind = api.code, f"{function}_Args"
+    words = max(FIELDS[kind].values()) + 1
+    request = code.local(INDEX, words)
+    request.store(code.index(8 * words))
+    (request + 1).store(_null(code))
+    for name, value in arguments.items():
+        _field(request.address, kind, name).store(value)
+    result = VOID if function == "Error_Destroy" else ADDRESS
+    return code.call(_read(api, "Api", f"XLA_FFI_{function}"), result, request.address)
+
+
+def _failed(api: Value, error: Value) -> Value:
+    """Tell whether there is an error, and drop it: without a pool, the caller does all the work."""
+    with api.code.when(failed := ~_is_null(error)):
+        _ask(api, "Error_Destroy", error=error)
+    return failed
+
+
+def _field(structure: Value, kind: str, name: str) -> Pointer:
+    return Pointer(structure, "i64") + FIELDS[kind][name]
+
+
+def _read(structure: Value, kind: str, name: str) -> Value:
+    return _field(structure, kind, name).of("ptr").scalar()
+
+
+def _null(code: Code) -> Value:
+    return Value(code, ADDRESS, "null")
+
+
+def _is_null(address: Value) -> Value:
+    return address.equals(_null(address.code))

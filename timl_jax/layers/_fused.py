@@ -1,0 +1,33 @@
+"""The layer that a net's lowering puts in place of several. No saved net holds one."""
+
+import dataclasses
+
+from jaxtyping import Array
+
+from timl_jax._checks import Shape
+from timl_jax.kernels.finish import Pool
+from timl_jax.layers._contract import Arrays, Context, Layer
+from timl_jax.layers._normalizing import BatchNorm, normalize
+from timl_jax.ops.finish import finish
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Fused(Layer, layout="NHWC"):
+    """In one pass and in this order, any of: add the parameter `shift`, normalise, add a second input, ReLU, pool."""
+
+    shift: bool = False
+    norm: BatchNorm | None = None
+    residual: bool = False
+    relu: bool = False
+    pool: Pool | None = None
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return (shapes[0][0], *self.pool.windows.out) if self.pool else shapes[0]
+
+    def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
+        x, residual = inputs[0], inputs[1] if self.residual else None
+        if self.norm is None:
+            offset = params["shift"].astype(x.dtype) if self.shift else None
+            return finish(x, offset=offset, residual=residual, relu=self.relu, pool=self.pool), state
+        shift = params["shift"] if self.shift else 0
+        return normalize(self.norm, params, state, context, x, shift, residual=residual, relu=self.relu, pool=self.pool)

@@ -1,0 +1,86 @@
+"""The one place where a net is rewritten before it runs: from its layers and parameters to fewer, faster steps."""
+
+import collections
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from timl_jax._checks import Shape
+from timl_jax.layers import Add, BatchNorm, Conv, ConvTranspose, Layer, MaxPool, MeanPool, Relu
+from timl_jax.layers._contract import Arrays
+from timl_jax.layers._fused import Fused
+from timl_jax.ops.reductions import passes
+
+_ORDER = ("shift", "norm", "residual", "relu", "pool")
+
+
+class Step(NamedTuple):
+    """A layer with its parameters. It has the state, the random key and the freezing of the listed layer `owner`."""
+
+    layer: Layer
+    params: Arrays
+    owner: str
+
+
+def lower(layers: Sequence[Layer], shapes: Mapping[str, Shape], params: Arrays, kept: Collection[str]) -> list[Step]:
+    """Give steps that compute what the layers do. The heads, and the layers named in `kept`, still have outputs."""
+    steps = [Step(layer, params.get(layer.name, {}), layer.name) for layer in layers]
+    return fuse(list(split_biases(steps)), shapes, kept)
+
+
+def split_biases(steps: Sequence[Step]) -> Iterator[Step]:
+    """Take the bias out of each convolution, so that it can join what follows."""
+    names = {step.layer.name for step in steps}
+    for layer, params, owner in steps:
+        if type(layer) in (Conv, ConvTranspose) and "bias" in params:
+            name = layer.name
+            while name in names:
+                name += "'"
+            names.add(name)
+            yield Step(dataclasses.replace(layer, name=name, bias=False), {"weight": params["weight"]}, owner)  # type: ignore[call-arg]
+            yield Step(Fused(name=layer.name, inputs=(name,), shift=True), {"shift": params["bias"]}, owner)
+        else:
+            yield Step(layer, params, owner)
+
+
+def fuse(steps: Sequence[Step], shapes: Mapping[str, Shape], kept: Collection[str]) -> list[Step]:
+    """Join each run of layers that `Fused` can do in one pass, if nothing else needs the values between them."""
+    readers = collections.Counter(source for step in steps for source in step.layer.inputs)
+    found: dict[str, Step] = {}
+    for step in steps:
+        spare = [name for name in step.layer.inputs if name in found and readers[name] == 1 and name not in kept]
+        for name in spare:
+            if joined := _join(found[name], step, shapes):
+                del found[name]
+                step = joined
+                break
+        found[step.layer.name] = step
+    return list(found.values())
+
+
+def _join(first: Step, second: Step, shapes: Mapping[str, Shape]) -> Step | None:
+    before, after = _as_fused(first.layer, shapes), _as_fused(second.layer, shapes)
+    if before is None or after is None:
+        return None
+    done, (stage,) = [name for name in _ORDER if getattr(before, name)], [n for n in _ORDER if getattr(after, n)]
+    commutes = stage == "relu" and before.pool is not None and before.pool.kind == "max"
+    if stage == "shift" or not (commutes or _ORDER.index(done[-1]) < _ORDER.index(stage)):
+        return None
+    inputs = (*before.inputs, *(source for source in after.inputs if source != before.name))
+    layer = dataclasses.replace(before, name=after.name, inputs=inputs, **{stage: getattr(after, stage)})
+    return Step(layer, first.params | second.params, second.owner if stage == "norm" else first.owner)
+
+
+def _as_fused(layer: Layer, shapes: Mapping[str, Shape]) -> Fused | None:
+    """Write a layer as a `Fused`, if it can be. A subclass of a built-in layer may compute anything, so it cannot."""
+    kind, fused = type(layer), Fused(name=layer.name, inputs=layer.inputs)
+    if isinstance(layer, Fused):
+        return layer
+    if kind is BatchNorm and isinstance(layer, BatchNorm):
+        return dataclasses.replace(fused, norm=layer)
+    if kind is Add and isinstance(layer, Add) and len(layer.inputs) == 2 and not layer.coefficients:
+        return dataclasses.replace(fused, residual=True)
+    if kind in (MaxPool, MeanPool) and isinstance(layer, MaxPool | MeanPool):
+        pool = layer.pool(shapes[layer.inputs[0]])
+        return dataclasses.replace(fused, pool=pool) if len(passes(pool.windows)) == 1 else None
+    return dataclasses.replace(fused, relu=True) if kind is Relu else None
