@@ -4,7 +4,13 @@ Threads claim items in order from one counter, so an item waits only for others 
 that starts late finds nothing left, and nobody waits for a thread that is busy elsewhere.
 """
 
-from timl_jax.kernels.kernel import Kernel
+import math
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+from timl_jax.kernels.kernel import Buffer, Kernel
 from timl_jax.kernels.language import ADDRESS, INDEX, VOID, Code, Index, Pointer, Type, Value, Variable, least, module
 
 API_VERSION = 0, 3
@@ -34,6 +40,7 @@ _NO_MEMORY = "timl-jax could not allocate the scratch memory of a CPU kernel"
 _NEXT, _RUN, _NEEDS, _ITEMS, _BYTES, _USERS, _DONE, _BUFFERS = range(8)
 # A thread is worth waking for about this much work.
 _CYCLES_A_THREAD = 40_000
+_HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
 
 
 def handler(kernel: Kernel) -> Code:
@@ -42,8 +49,23 @@ def handler(kernel: Kernel) -> Code:
     threads = min(max(stage.items for stage in kernel.stages), int(kernel.cycles // _CYCLES_A_THREAD))
     functions = Value(code, ADDRESS, "@run"), Value(code, ADDRESS, "@needs")
     sizes = map(code.index, (kernel.items, 4 * kernel.private, threads))
+    if sys.platform == "linux":
+        _ask_for_huge_pages(code.arguments[0], kernel.buffers[len(kernel.inputs) :])
     code.give(code.call("dispatch", ADDRESS, code.arguments[0], *functions, *sizes))
     return code
+
+
+def _ask_for_huge_pages(frame: Value, results: Sequence[Buffer]) -> None:
+    """XLA maps a large program's memory afresh for each call, and faults on small pages cost more than the kernels."""
+    code = frame.code
+    with code.when(_is_null(_read(frame, "CallFrame", "extension_start"))):
+        table = Pointer(_read(_field(frame, "CallFrame", "rets").address, "Rets", "rets"), "ptr")
+        for place, buffer in enumerate(results):
+            if (size := math.prod(buffer.shape) * np.dtype(buffer.dtype).itemsize) >= _HUGE_PAGE // 4:
+                data = _field((table + place).scalar(), "Buffer", "data").scalar()
+                start, stop = data & -_HUGE_PAGE, (data + (size + _HUGE_PAGE - 1)) & -_HUGE_PAGE
+                advice = code.constant(_MADV_HUGEPAGE, Type("i32"))
+                code.call("madvise", Type("i32"), start, stop - start, advice)
 
 
 def runtime() -> str:
