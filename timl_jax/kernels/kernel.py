@@ -88,23 +88,29 @@ class Kernel:
         """The number of items in all the stages."""
         return sum(stage.items for stage in self.stages)
 
-    def functions(self, lanes: int) -> tuple[Code, Code]:
-        """Write `run(item, scratch, buffers)`, and `needs(item)`: how many items must be done before this one."""
-        run, needs = Code("run", lanes, INDEX, ADDRESS, ADDRESS), Code("needs", lanes, INDEX, result=INDEX)
+    def functions(self, lanes: int) -> tuple[Code, Code, Code]:
+        """Write `run(item, scratch, buffers)`, and `start(item)` and `stop(item)`, which bound that item's stage."""
+        run = Code("run", lanes, INDEX, ADDRESS, ADDRESS)
         item, scratch, table = run.arguments
         buffers = [
             Pointer((Pointer(table, "ptr") + place).scalar(), _ELEMENTS[buffer.dtype])
             for place, buffer in enumerate(self.buffers)
         ]
-        firsts = itertools.accumulate((stage.items for stage in self.stages), initial=0)
-        needed = needs.index(0)
-        for stage, first in zip(self.stages, firsts, strict=False):
-            with run.when((item - first).within(stage.items)):
-                stage.body(run, *unravel(item - first, *stage.grid), Pointer(scratch), *buffers)
-            needed = (needs.arguments[0] >= first).pick(first, needed)
+        bounds = list(itertools.accumulate((stage.items for stage in self.stages), initial=0))
+        for stage, start in zip(self.stages, bounds, strict=False):
+            with run.when((item - start).within(stage.items)):
+                stage.body(run, *unravel(item - start, *stage.grid), Pointer(scratch), *buffers)
         run.give()
-        needs.give(needed)
-        return run, needs
+        return run, _by_stage("start", bounds, bounds[:-1]), _by_stage("stop", bounds, bounds[1:])
+
+
+def _by_stage(name: str, starts: Sequence[int], values: Sequence[int]) -> Code:
+    code = Code(name, 1, INDEX, result=INDEX)
+    found = code.index(0)
+    for start, value in zip(starts, values, strict=False):
+        found = (code.arguments[0] >= start).pick(value, found)
+    code.give(found)
+    return code
 
 
 def blocks(total: Count, size: Count | int) -> Count:

@@ -1,6 +1,6 @@
 """The native side of a call: from XLA's call frame to a kernel's items, run on XLA's own threads.
 
-Threads claim items in order from one counter, so an item waits only for others that some thread is running. A helper
+Threads claim runs of items in order from one counter, so an item waits only for others that some thread is running. A helper
 that starts late finds nothing left, and nobody waits for a thread that is busy elsewhere.
 """
 
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from timl_jax.kernels.kernel import Buffer, Kernel
-from timl_jax.kernels.language import ADDRESS, INDEX, VOID, Code, Index, Pointer, Type, Value, Variable, least, module
+from timl_jax.kernels.language import ADDRESS, INDEX, VOID, Code, Index, Pointer, Type, Value, Variable, least, most, module
 
 API_VERSION = 0, 3
 # Where fields lie in the structures of `xla/ffi/api/c_api.h`, in 8-byte words.
@@ -37,7 +37,7 @@ FIELDS = {
 _RESOURCE_EXHAUSTED = 8
 _NO_MEMORY = "timl-jax could not allocate the scratch memory of a CPU kernel"
 # The words of a job, which the last thread to leave frees. The buffers' addresses come last.
-_NEXT, _RUN, _NEEDS, _ITEMS, _BYTES, _USERS, _DONE, _BUFFERS = range(8)
+_NEXT, _DONE, _USERS, _RUN, _START, _STOP, _ITEMS, _BYTES, _THREADS, _BUFFERS = range(10)
 # A thread is worth waking for about this much work.
 _CYCLES_A_THREAD = 40_000
 _HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
@@ -47,7 +47,7 @@ def handler(kernel: Kernel) -> Code:
     """Write the function that XLA calls for one kernel."""
     code = Code("handler", 1, ADDRESS, result=ADDRESS)
     threads = min(max(stage.items for stage in kernel.stages), int(kernel.cycles // _CYCLES_A_THREAD))
-    functions = Value(code, ADDRESS, "@run"), Value(code, ADDRESS, "@needs")
+    functions = (Value(code, ADDRESS, name) for name in ("@run", "@start", "@stop"))
     sizes = map(code.index, (kernel.items, 4 * kernel.private, threads))
     if sys.platform == "linux":
         _ask_for_huge_pages(code.arguments[0], kernel.buffers[len(kernel.inputs) :])
@@ -75,8 +75,8 @@ def runtime() -> str:
 
 
 def _dispatch() -> Code:
-    code = Code("dispatch", 1, ADDRESS, ADDRESS, ADDRESS, INDEX, INDEX, INDEX, result=ADDRESS)
-    frame, run, needs, items, scratch_bytes, threads = code.arguments
+    code = Code("dispatch", 1, *[ADDRESS] * 4, *[INDEX] * 3, result=ADDRESS)
+    frame, run, start, stop, items, scratch_bytes, wanted = code.arguments
     extension, api, context = (_read(frame, "CallFrame", name) for name in ("extension_start", "api", "ctx"))
     with code.when(~_is_null(extension)):  # XLA only asks which version of its interface this is
         metadata = _read(extension, "Metadata_Extension", "metadata")
@@ -94,22 +94,23 @@ def _dispatch() -> Code:
         code.call("free", VOID, scratch)
         failure = {"message": Value(code, ADDRESS, "@message"), "errc": code.index(_RESOURCE_EXHAUSTED)}
         code.give(_ask(api, "Error_Create", **failure))
-    zero = code.index(0)
-    for word, value in enumerate([zero, run, needs, items, scratch_bytes, code.index(1), zero]):
+    zero, one, pool = code.index(0), code.index(1), code.local(INDEX)
+    pool.store(one)
+    with code.when(wanted > 1):
+        _failed(api, _ask(api, "ThreadPool_NumThreads", ctx=context, num_threads=pool.address))
+    threads = code.index(most(least(wanted, pool.scalar()), 1))
+    for word, value in enumerate([zero, zero, one, run, start, stop, items, scratch_bytes, threads]):
         (job + word).store(value)
     for (table, kind, name), count, first in zip(tables, counts, (zero, counts[0]), strict=True):
         for n in code.range(count):
             buffer = (Pointer(_read(table, kind, name), "ptr") + n).scalar()
             (job + (first + n + _BUFFERS)).store(_read(buffer, "Buffer", "data"))
 
-    with code.when(threads > 1):
-        (pool := code.local(INDEX)).store(zero)
-        _failed(api, _ask(api, "ThreadPool_NumThreads", ctx=context, num_threads=pool.address))
-        for _ in code.range(1, least(threads, pool.scalar())):
-            _add(job + _USERS, 1)
-            error = _ask(api, "ThreadPool_Schedule", ctx=context, task=Value(code, ADDRESS, "@help"), data=job.address)
-            with code.when(_failed(api, error)):
-                _add(job + _USERS, -1)
+    for _ in code.range(1, threads):
+        _add(job + _USERS, 1)
+        error = _ask(api, "ThreadPool_Schedule", ctx=context, task=Value(code, ADDRESS, "@help"), data=job.address)
+        with code.when(_failed(api, error)):
+            _add(job + _USERS, -1)
     code.call(Value(code, ADDRESS, "@work"), VOID, job.address, scratch)
     _wait(job, items)
     _leave(job, scratch)
@@ -132,21 +133,30 @@ def _work() -> Code:
     code = Code("work", 1, ADDRESS, ADDRESS)
     job, memory = Pointer(code.arguments[0], "i64"), code.arguments[1]
     scratch = Pointer(memory, "i8") + ((0 - code.emit(INDEX, f"ptrtoint {memory} to i64")) & 63)
-    run, needs = ((job + word).of("ptr").scalar() for word in (_RUN, _NEEDS))
-    items, item = (job + _ITEMS).scalar(), Variable(_add(job + _NEXT, 1))
-    with code.repeating(lambda: item.get() < items):
-        _wait(job, code.call(needs, INDEX, item.get()))
-        code.call(run, VOID, item.get(), scratch.address, (job + _BUFFERS).address)
-        _add(job + _DONE, 1)
-        item.set(_add(job + _NEXT, 1))
+    run, start, stop = ((job + word).of("ptr").scalar() for word in (_RUN, _START, _STOP))
+    items, threads, seen = (job + _ITEMS).scalar(), (job + _THREADS).scalar(), Variable(_current(job + _NEXT))
+    with code.repeating(lambda: seen.get() < items):
+        # Long runs keep a thread on memory of its own, and the short ones at the end even the threads out.
+        first = seen.get()
+        count = code.index(most((code.call(stop, INDEX, first) - first) // (threads * 3), 1))
+        swap = code.emit(Type("{i64, i1}"), f"cmpxchg {(job + _NEXT).address}, {first}, {first + count} acq_rel acquire")
+        with code.when(code.emit(Type("i1"), f"extractvalue {swap}, 1")):
+            _wait(job, code.call(start, INDEX, first))
+            for item in code.range(first, first + count):
+                code.call(run, VOID, code.index(item), scratch.address, (job + _BUFFERS).address)
+            _add(job + _DONE, count)
+        seen.set(_current(job + _NEXT))
     code.give()
     return code
 
 
 def _wait(job: Pointer, count: Index) -> None:
-    code, done = job.address.code, job + _DONE
-    with code.repeating(lambda: code.emit(INDEX, f"load atomic i64, {done.address} acquire, align 8") < count):
-        code.call("sched_yield", Type("i32"))
+    with job.address.code.repeating(lambda: _current(job + _DONE) < count):
+        job.address.code.call("sched_yield", Type("i32"))
+
+
+def _current(counter: Pointer) -> Value:
+    return counter.address.code.emit(INDEX, f"load atomic i64, {counter.address} acquire, align 8")
 
 
 def _leave(job: Pointer, scratch: Value) -> None:
@@ -156,9 +166,10 @@ def _leave(job: Pointer, scratch: Value) -> None:
         code.call("free", VOID, job.address)
 
 
-def _add(counter: Pointer, step: int) -> Value:
+def _add(counter: Pointer, step: Index) -> Value:
     """Add atomically, and give the value before."""
-    return counter.address.code.emit(INDEX, f"atomicrmw add {counter.address}, i64 {step} acq_rel")
+    code = counter.address.code
+    return code.emit(INDEX, f"atomicrmw add {counter.address}, {code.index(step)} acq_rel")
 
 
 def _ask(api: Value, function: str, **arguments: Value) -> Value:
