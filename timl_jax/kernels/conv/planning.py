@@ -12,24 +12,24 @@ from timl_jax.kernels.conv.product import Plan, Product
 from timl_jax.kernels.conv.slots import Slots
 from timl_jax.kernels.kernel import Target, blocks, round_up
 
-# Cycles for each kind of work. `python -m benchmarks.plans` fits them, and checks the choices.
+# Cycles for each kind of work. `python -m benchmarks.plans` checks the choices, and suggests new values.
 CYCLES = {
     "multiply-adds": 0.5,
-    "register blocks": 15,
-    "sums stored": 1,
-    "pixels copied": 2,
-    "points encoded": 3,
-    "points decoded": 2.5,
-    "runs of pixels": 4,
-    "weights gathered": 0.7,
-    "weights scattered": 1,
-    "weight points": 2,
-    "runs of weights": 30,
-    "shared writes": 0.3,
-    "shared reads": 0.1,
-    "spills": 0.2,
-    "far reads": 0.2,
-    "far writes": 0.3,
+    "register blocks": 5,
+    "sums stored": 0.5,
+    "pixels copied": 3.5,
+    "points encoded": 2.5,
+    "points decoded": 3.2,
+    "runs of pixels": 3.7,
+    "weights gathered": 0.4,
+    "weights scattered": 0.9,
+    "weight points": 3.2,
+    "runs of weights": 22,
+    "shared writes": 0.5,
+    "shared reads": 0.07,
+    "spills": 0.15,
+    "far reads": 0.4,
+    "far writes": 0.35,
     "idle": 1,
 }
 # In floats: what each thread may hold, about what its cache does hold, and what all threads' last cache holds.
