@@ -41,14 +41,17 @@ def run(kernel, target, *inputs):
         for array, given in zip(arrays[: len(kernel.inputs)], inputs, strict=True):
             assert array.shape == np.shape(given)
             array[...] = given
-        before = [array.tobytes() for array in arrays[: len(inputs)]]
+        if kernel.overwrites is not None:
+            arrays[len(inputs)] = arrays[kernel.overwrites]
+        kept = [array for place, array in enumerate(arrays[: len(inputs)]) if place != kernel.overwrites]
+        before = [array.tobytes() for array in kept]
         table, scratch = np.array([array.ctypes.data for array in arrays]), fenced(Buffer((kernel.private,)), at_end)
         first = 0
         for stage in kernel.stages:
             for number in range(first, first := first + stage.items)[:: -1 if at_end else 1]:
                 scratch[:] = np.nan
                 item(number, scratch.ctypes.data, table.ctypes.data)
-        assert before == [array.tobytes() for array in arrays[: len(inputs)]]
+        assert before == [array.tobytes() for array in kept]
         results.append([array.copy() for array in arrays[len(inputs) :][: len(kernel.outputs)]])
     assert [each.tobytes() for each in results[0]] == [each.tobytes() for each in results[1]]
     return results[0]

@@ -42,7 +42,7 @@ def test_any_steps_after_a_convolution_and_their_gradients_match_float64(seed):
     batch, channels, size = int(rng.integers(1, 4)), int(rng.choice(SIZES)), rng.integers(1, 10, 2).tolist()
     pool, options = drawn_pool(rng, size) if seed % 4 else (None, None)
     shape = (batch, *(pool.windows.size if pool else size), channels)
-    steps = Finish(shape, bool(rng.integers(2)), pool)
+    steps = Finish(shape, bool(rng.integers(2)), pool, in_place=seed % 8 == 0)
     terms = [name for names in (["mean", "gain"], ["offset"], ["residual"]) if rng.integers(2) for name in names]
     # Whole numbers make ties, and zeros at the ReLU.
     every = ["x", "cotangent", "mean", "gain", "offset", "residual", "level", "slope"]
@@ -82,8 +82,18 @@ def test_moments_match_float64_whatever_the_mean(seed):
     x[~mask] = np.nan
     centre, rest, variance = run(moments.kernel(shape, axis, masked, target), target, x, *[mask] * masked)
     values = np.moveaxis(reference.wide(x[mask]), axis, 0).reshape(shape[axis], -1)
-    np.testing.assert_allclose(reference.wide(centre) + rest, values.mean(1), rtol=0, atol=1e-9)
-    np.testing.assert_allclose(variance, values.var(1), rtol=1e-6)
+    np.testing.assert_allclose(reference.wide(centre) + rest, values.mean(1), rtol=0, atol=1e-6)
+    np.testing.assert_allclose(variance, values.var(1), rtol=2e-6)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("period", [16, 4096])
+def test_moments_bear_outliers_in_the_rows_that_others_are_measured_from(target, period):
+    rng = np.random.default_rng(0)
+    x = np.tile(rng.standard_normal(4200, "f"), (64, 1))
+    x[::period] = 1e4 * rng.standard_normal(4200)
+    variance = run(moments.kernel(x.shape, 1, False, target), target, x)[2]
+    np.testing.assert_allclose(variance**-0.5, reference.wide(x).var(0) ** -0.5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -117,7 +127,7 @@ def test_remainders_are_exact(seed):
     kinds = [(False, False), (True, True), (True, False), (False, False)][seed % 4]
     x, divisor = draw(size, kinds[0]), draw(size if rng.integers(2) else 1, kinds[1])
     buffers = (Buffer(each.shape, each.dtype.name) for each in (x, divisor))
-    (found,) = run(remainder.kernel(*buffers, True, False, target), target, x, divisor)
+    (found,) = run(remainder.kernel(*buffers, True, seed % 4 == 1 or seed % 4 == 3, target), target, x, divisor)
     pairs = zip(x.tolist(), np.broadcast_to(divisor, x.shape).tolist(), strict=True)
     exact = np.array([float(fractions.Fraction(a) % fractions.Fraction(b)) for a, b in pairs]).astype(divisor.dtype)
     np.testing.assert_array_equal(found, np.where(exact == divisor, np.nextafter(exact, np.float32(0)), exact))

@@ -175,8 +175,8 @@ def test_nan_stays_in_its_image_and_is_not_lost(method):
         ("tpu", "float32", 8, "convolution"),
         ("cuda", "bfloat16", 8, "convolution"),
         ("cuda", "float32", 8, "dot_general"),
-        ("cpu", "float32", 8, "dot_general"),
-        ("cpu", "float32", 2**14, "convolution"),
+        ("cpu", "bfloat16", 8, "dot_general"),
+        ("cpu", "bfloat16", 2**14, "convolution"),
     ],
 )
 def test_auto_suits_the_platform_and_the_memory_at_full_precision(platform, dtype, side, expected):

@@ -34,7 +34,8 @@ class Finish:
     """The steps, for an `x` of some shape with the channels last. A kernel's `inputs` and `outputs` are by name.
 
     Forward, the inputs are `x` and any of `mean` with `gain`, `offset` and `residual`. The outputs are `y` and, if
-    asked for, each maximum's `winner`: its tap, or -1 where the ReLU stops it.
+    asked for, each maximum's `winner`: its tap, or -1 where the ReLU stops it. With `in_place`, `y` takes
+    the memory of `x` where it can.
 
     Backward, there is also the `cotangent` of `y`, and the `winner` of any maximum. With `g` the gradient before the
     ReLU, the outputs are any of `d_residual = g`, `d_offset = Σ g`, `d_gain = Σ g · (x - mean)` and
@@ -45,6 +46,7 @@ class Finish:
     shape: tuple[int, ...]
     relu: bool
     pool: Pool | None
+    in_place: bool = False
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -75,7 +77,11 @@ class Finish:
                         if name in outputs:
                             channels.store(arrays[name] + pixel * channels.count, block, vectors)
 
-        return self._kernel("finish", inputs, outputs, [Stage((blocks(pixels, step),), body)], 0)
+        kernel = self._kernel("finish", inputs, outputs, [Stage((blocks(pixels, step),), body)], 0)
+        # Blocks that overlap would read each other's results.
+        if self.in_place and self.pool is None and channels.count % channels.size == 0:
+            return dataclasses.replace(kernel, overwrites=inputs.index("x"))
+        return kernel
 
     def backward(self, inputs: Sequence[str], outputs: Sequence[str], target: Target) -> Kernel:
         """Give the kernel for some of the gradients."""

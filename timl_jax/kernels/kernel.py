@@ -66,7 +66,7 @@ class Kernel:
         shared: the floats of scratch that pass from one stage to the next.
         private: the floats of scratch that each thread has.
         cycles: about how long it takes on one core, which decides how many threads are worth waking.
-        in_place: whether the first output takes the first input's memory.
+        overwrites: the place of an input whose memory the first output takes. XLA copies it if it is still needed.
     """
 
     name: str
@@ -76,7 +76,7 @@ class Kernel:
     cycles: float
     shared: int = 0
     private: int = 0
-    in_place: bool = False
+    overwrites: int | None = None
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -3,112 +3,142 @@
 The outputs are the mean in float32, what that rounding lost, and the biased variance.
 """
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from timl_jax.kernels.kernel import ITEM_FLOATS, Buffer, Kernel, Span, Stage, Target, blocks
-from timl_jax.kernels.language import Code, Index, Pointer, Type, Value, Variable, least, most
+from timl_jax.kernels.language import Code, Index, Pointer, Type, Value, Variable, least
 from timl_jax.kernels.pixels import Channels, Sums
 
-# The shared scratch starts with two integers: the first row that counts, and how many do.
+# The floats that the shared scratch has before the sums, for two integers: the first row that counts, and how many do.
 _HEADER = 16
-_STRIP = 16
+# With the channels last: the rows that are summed in float32, how many at a time, and for how many blocks of channels.
+_STRIP, _TOGETHER, _BAND = 16, 4, 128
 
 
 def kernel(shape: tuple[int, ...], axis: int, masked: bool, target: Target) -> Kernel:
     """Give the kernel for `x` and, if `masked`, a flag for each index of its first axis, which is not `axis`."""
-    rows, count, length = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-    each_example = rows // shape[0] if masked else rows
+    rows = math.prod(shape[:axis])
+    view = _View(rows, shape[axis], math.prod(shape[axis + 1 :]), rows // shape[0] if masked else 0)
+    stages, floats = _along_runs(view) if view.length > 1 else _across(view, Channels(view.channels, target.lanes, 2))
+    inputs, outputs = [Buffer(shape), *[Buffer(shape[:1], "bool")] * masked], [Buffer((view.channels,))] * 3
+    stages = [Stage((1,), view.survey), *stages]
+    return Kernel("moments", inputs, outputs, stages, math.prod(shape) / 2, _HEADER + floats)
 
-    def counts(buffers: tuple[Pointer, ...], row: Index) -> Value:
-        code = buffers[0].address.code
-        return ~(buffers[1] + row // each_example).scalar().equals(0) if masked else code.constant(1, Type("i1"))
 
-    def survey(code: Code, item: Index, scratch: Pointer, *buffers: Pointer) -> None:
-        first, total = Variable(code.index(0)), Variable(code.index(0))
-        for example in code.range(rows // each_example):
-            with code.when(counts(buffers, example * each_example)):
-                first.set(total.get().equals(0).pick(example * each_example, first.get()))
-                total.add(each_example)
+class _View(NamedTuple):
+    """The array as (row, channel, place in a run). Each flag of a mask is for `flagged` rows."""
+
+    rows: int
+    channels: int
+    length: int
+    flagged: int
+
+    def counts(self, buffers: Sequence[Pointer], row: Index) -> Value:
+        if not self.flagged:
+            return buffers[0].address.code.constant(1, Type("i1"))
+        return ~(buffers[1] + row // self.flagged).scalar().equals(0)
+
+    def survey(self, code: Code, item: Index, scratch: Pointer, *buffers: Pointer) -> None:
+        first, total, step = Variable(code.index(0)), Variable(code.index(0)), self.flagged or self.rows
+        for flag in code.range(self.rows // step):
+            with code.when(self.counts(buffers, flag * step)):
+                first.set(total.get().equals(0).pick(flag * step, first.get()))
+                total.add(step)
         for place, value in enumerate((first, total)):
             (buffers[-1].of("i64") + place).store(value.get())
 
-    stages, floats = (
-        _along_runs(rows, count, length, counts, target) if length > 1 else _across(rows, count, counts, target)
-    )
-    inputs, outputs = [Buffer(shape), *[Buffer(shape[:1], "bool")] * masked], [Buffer((count,))] * 3
-    return Kernel("moments", inputs, outputs, [Stage((1,), survey), *stages], math.prod(shape) / 2, _HEADER + floats)
+    def first_row(self, buffers: Sequence[Pointer]) -> Pointer:
+        return buffers[0] + buffers[-1].of("i64").scalar() * (self.channels * self.length)
+
+    def size(self, buffers: Sequence[Pointer]) -> Value:
+        return ((buffers[-1].of("i64") + 1).scalar() * self.length).astype("double")
 
 
 def _results(origin: Value, first: Value, second: Value, size: Value) -> list[Value]:
-    shift = first / size
+    origin, shift = origin.astype("double"), first / size
     mean, variance = (origin + shift).astype("float"), second / size - shift * shift
-    return [
-        mean,
-        (origin - mean.astype("double") + shift).astype("float"),
-        (variance < 0).pick(0, variance).astype("float"),
-    ]
+    rest = origin - mean.astype("double") + shift
+    return [mean, rest.astype("float"), (variance < 0).pick(0, variance).astype("float")]
 
 
-def _header(buffers: tuple[Pointer, ...]) -> list[Value]:
-    return [(buffers[-1].of("i64") + place).scalar() for place in range(2)]
-
-
-def _across(rows: int, count: int, counts: Callable[..., Value], target: Target) -> tuple[list[Stage], int]:
+def _across(view: _View, channels: Channels) -> tuple[list[Stage], int]:
     """With the channels last, each lane is a channel."""
-    channels = Channels(count, target.lanes, 2)
-    sums = Sums(channels, 2, rows, "double")
-
-    def load(x: Pointer, row: Index, block: Index) -> list[Value]:
-        return [vector.astype("double") for vector in channels.load(x + row * count, block)]
+    sums = Sums(channels, 2, view.rows, "double")
 
     def accumulate(code: Code, part: Index, scratch: Pointer, *buffers: Pointer) -> None:
-        shared, first_row = buffers[-1] + _HEADER, _header(buffers)[0]
-        start, stop = sums.begin(shared, part)
-        for strip in code.range((stop - start + (_STRIP - 1)) // _STRIP):
-            for block in code.range(channels.blocks):
-                origins = load(buffers[0], first_row, block)
-                totals = [[Variable(code.zeros("double")) for _ in origins] for _ in range(2)]
-                for row in code.range(start + strip * _STRIP, least(start + strip * _STRIP + _STRIP, stop)):
-                    with code.when(counts(buffers, row)):
-                        for value, origin, first, second in zip(
-                            load(buffers[0], row, block), origins, *totals, strict=True
-                        ):
-                            first.add(distance := value - origin)
-                            second.add(distance * distance)
-                for power, variables in enumerate(totals):
-                    sums.add(shared, part, power, block, [each.get() for each in variables])
+        start, stop = sums.begin(buffers[-1] + _HEADER, part)
+        row = Variable(code.index(start))
+        with code.repeating(lambda: row.get() < stop):
+            counted = view.counts(buffers, first := row.get())
+            row.set(counted.pick(least(first + _STRIP, stop), first + 1))
+            with code.when(counted):
+                for band in code.range(blocks(channels.blocks, _BAND)):
+                    _add_strip(view, sums, buffers, part, Span(first, row.get()), Span.of(band, _BAND, channels.blocks))
 
     def total(code: Code, block: Index, scratch: Pointer, *buffers: Pointer) -> None:
-        first_row, size = _header(buffers)
         totals = [sums.total(buffers[-1] + _HEADER, power, block) for power in range(2)]
-        vectors = zip(load(buffers[0], first_row, block), *totals, strict=True)
-        results = [_results(origin, first, second, size.astype("double").splat()) for origin, first, second in vectors]
+        vectors = zip(channels.load(view.first_row(buffers), block), *totals, strict=True)
+        results = [_results(origin, first, second, view.size(buffers).splat()) for origin, first, second in vectors]
         for output, each in zip(buffers[-4:-1], zip(*results, strict=True), strict=True):
             channels.store(output, block, each)
 
     return [Stage((sums.parts,), accumulate), Stage((channels.blocks,), total)], sums.floats
 
 
-def _along_runs(
-    rows: int, count: int, length: int, counts: Callable[..., Value], target: Target
-) -> tuple[list[Stage], int]:
+def _add_strip(view: _View, sums: Sums, buffers: Sequence[Pointer], part: Index, strip: Span, band: Span) -> None:
+    """Sum a few rows' distances from the first of them, for which float32 is enough, and move that to the origin."""
+    code, channels, base_row = buffers[0].address.code, sums.channels, buffers[0] + strip.start * view.channels
+    vectors, size = len(channels.offsets), Variable(code.index(0))
+    memory = code.local(Type("float", code.lanes), 2 * vectors * _BAND)
+
+    def running(block: Index) -> list[list[Pointer]]:
+        own = memory + (block - band.start) * (2 * vectors * code.lanes)
+        return [[own + (2 * vector + power) * code.lanes for power in range(2)] for vector in range(vectors)]
+
+    for block in code.range(*band):
+        for place in itertools.chain(*running(block)):
+            place.store(code.zeros())
+    for group in code.range((strip.stop - strip.start + (_TOGETHER - 1)) // _TOGETHER):
+        rows = []
+        for row in (code.index(strip.start + group * _TOGETHER + n) for n in range(_TOGETHER)):
+            # A row that does not count reads the first instead, whose distance is zero.
+            counted = (row < strip.stop) & view.counts(buffers, least(row, view.rows - 1))
+            rows.append((buffers[0] + row * view.channels).where(counted, base_row))
+            size.add(counted.pick(1, 0))
+        for block in code.range(*band):
+            loaded = (channels.load(each, block) for each in (base_row, *rows))
+            for (first, second), base, *values in zip(running(block), *loaded, strict=True):
+                distances = [value - base for value in values]
+                first.store(sum(distances, first.load()))
+                second.store(sum((each * each for each in distances), second.load()))
+    for block in code.range(*band):
+        moved, loaded = [], (channels.load(each, block) for each in (base_row, view.first_row(buffers)))
+        for places, base, origin in zip(running(block), *loaded, strict=True):
+            shift, (low, high) = (
+                base.astype("double") - origin.astype("double"),
+                (p.load().astype("double") for p in places),
+            )
+            total = low + size.get().astype("double").splat() * shift
+            moved.append((total, high + shift * (low + total)))
+        for power, each in enumerate(zip(*moved, strict=True)):
+            sums.add(buffers[-1] + _HEADER, part, power, block, each)
+
+
+def _along_runs(view: _View) -> tuple[list[Stage], int]:
     """Otherwise a vector lies along one channel. A part is some whole runs of it, or a piece of one."""
-    lanes, piece = target.lanes, 2 * ITEM_FLOATS
+    rows, count, length, piece = view.rows, view.channels, view.length, 2 * ITEM_FLOATS
     part_rows, pieces = max(piece // length, 1), blocks(length, piece)
     parts = blocks(rows, part_rows) * pieces
 
-    def origin(buffers: tuple[Pointer, ...], channel: Index) -> Value:
-        return (buffers[0] + (_header(buffers)[0] * count + channel) * length).scalar().astype("double")
-
-    def sums(buffers: tuple[Pointer, ...], channel: Index, part: Index) -> Pointer:
+    def sums(buffers: Sequence[Pointer], channel: Index, part: Index) -> Pointer:
         return (buffers[-1] + _HEADER).of("double") + (channel * parts + part) * 2
 
     def accumulate(code: Code, part: Index, channel: Index, scratch: Pointer, *buffers: Pointer) -> None:
-        zero, (start, stop) = (
-            origin(buffers, channel).splat(),
-            Span.of(part % pieces if pieces > 1 else 0, piece, length),
-        )
+        lanes, origin = code.lanes, (view.first_row(buffers) + channel * length).scalar().astype("double").splat()
+        start, stop = Span.of(part % pieces, piece, length)
         # Two sets of sums keep the adders busy.
         totals = [[Variable(code.zeros("double")) for _ in range(2)] for _ in range(2)]
 
@@ -117,14 +147,14 @@ def _along_runs(
             totals[1][which].add(distance * distance)
 
         for row in code.range(*Span.of(part // pieces, part_rows, rows)):
-            with code.when(counts(buffers, row)):
+            with code.when(view.counts(buffers, row)):
                 run, pairs = buffers[0] + (row * count + channel) * length + start, (stop - start) // (2 * lanes)
                 for pair in code.range(pairs):
                     for which in range(2):
-                        add(which, (run + pair * (2 * lanes) + which * lanes).load().astype("double") - zero)
+                        add(which, (run + pair * (2 * lanes) + which * lanes).load().astype("double") - origin)
                 for which in range(blocks(length % (2 * lanes), lanes)):
-                    inside = code.lanes_within(first := pairs * (2 * lanes) + which * lanes, most(stop - start, 0))
-                    add(which, inside.pick((run + first).load_where(inside).astype("double") - zero, 0))
+                    inside = code.lanes_within(first := pairs * (2 * lanes) + which * lanes, stop - start)
+                    add(which, inside.pick((run + first).load_where(inside).astype("double") - origin, 0))
         for power, (a, b) in enumerate(totals):
             both = a.get() + b.get()
             (sums(buffers, channel, part) + power).store(sum(map(both.lane, range(1, lanes)), both.lane(0)))
@@ -135,10 +165,9 @@ def _along_runs(
             for part in code.range(parts):
                 first.add(sums(buffers, channel, part).scalar())
                 second.add((sums(buffers, channel, part) + 1).scalar())
-            size = (_header(buffers)[1] * length).astype("double")
-            for output, value in zip(
-                buffers[-4:-1], _results(origin(buffers, channel), first.get(), second.get(), size), strict=True
-            ):
+            origin = (view.first_row(buffers) + channel * length).scalar()
+            results = _results(origin, first.get(), second.get(), view.size(buffers))
+            for output, value in zip(buffers[-4:-1], results, strict=True):
                 (output + channel).store(value)
 
     return [Stage((parts, count), accumulate), Stage((blocks(count, 256),), total)], 4 * count * parts

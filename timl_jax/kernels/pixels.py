@@ -66,7 +66,9 @@ class Sums(NamedTuple):
     @property
     def part_pixels(self) -> int:
         """The pixels in a part: enough that its sums are small beside it, and few enough to add accurately."""
-        return max(min(self.pixels // 64, 512), ITEM_FLOATS // self.channels.count // 4, 8 * self.rows)
+        floats = self.rows * self._floats_each
+        large = max(min(64 * floats, self.pixels // 8), 8 * floats, ITEM_FLOATS // 4 // self.channels.count)
+        return max(large, min(self.pixels // 64, 512))
 
     @property
     def parts(self) -> int:
@@ -76,7 +78,7 @@ class Sums(NamedTuple):
     @property
     def floats(self) -> int:
         """The size of the scratch."""
-        return self.parts * self._stride * (2 if self.element == "double" else 1)
+        return self.parts * self._stride * self._floats_each
 
     def begin(self, shared: Pointer, part: Index) -> Span:
         """Clear a part's sums, and give its pixels."""
@@ -100,6 +102,10 @@ class Sums(NamedTuple):
             for number, total in enumerate(totals):
                 total.add((self._at(shared, part, row, block) + number * code.lanes).load().astype("double"))
         return [total.get() for total in totals]
+
+    @property
+    def _floats_each(self) -> int:
+        return 2 if self.element == "double" else 1
 
     @property
     def _block_stride(self) -> int:

@@ -1,14 +1,12 @@
-"""The exact remainder of 32-bit numbers, with the divisor's sign, by long division in float64."""
+"""The exact remainder of 32-bit numbers, with the divisor's sign."""
 
 import math
 
 from timl_jax.kernels.kernel import ITEM_FLOATS, Buffer, Kernel, Span, Stage, Target, blocks
-from timl_jax.kernels.language import Code, Index, Pointer, Value, Variable
+from timl_jax.kernels.language import Code, Index, Pointer, Type, Value, Variable
 
 # A 24-bit divisor times 27 bits of quotient is exact in float64.
 _STEP_BITS = 27
-# Adding this and taking it away rounds a float64 to a whole number.
-_ROUNDER = 1.5 * 2.0**52
 
 
 def kernel(x: Buffer, divisor: Buffer, zero_keeps_x: bool, in_place: bool, target: Target) -> Kernel:
@@ -17,14 +15,13 @@ def kernel(x: Buffer, divisor: Buffer, zero_keeps_x: bool, in_place: bool, targe
     step = 2 * ITEM_FLOATS // lanes
 
     def body(code: Code, item: Index, scratch: Pointer, dividends: Pointer, divisors: Pointer, output: Pointer) -> None:
-        def prepare(d: Value) -> "_Floats | _Integers":
-            return _Floats(d) if divisor.dtype == "float32" else _Integers(d, zero_keeps_x)
-
-        shared = prepare(divisors.scalar().splat()) if scalar else None
+        shared = divisors.scalar().splat()
 
         def divide(start: Index, count: int) -> None:
-            by = shared or prepare((divisors + start).load(count))
-            (output + start).store(by.remainder((dividends + start).load(count)), count)
+            # LLVM moves what depends only on a shared divisor out of the loop.
+            operands = (dividends + start).load(count), shared if scalar else (divisors + start).load(count)
+            result = _of_floats(*operands) if divisor.dtype == "float32" else _of_integers(*operands, zero_keeps_x)
+            (output + start).store(result, count)
 
         for vector in code.range(*Span.of(item, step, size // lanes)):
             divide(vector * lanes, lanes)
@@ -33,51 +30,59 @@ def kernel(x: Buffer, divisor: Buffer, zero_keeps_x: bool, in_place: bool, targe
                 divide(size - size % lanes, size % lanes)
 
     stage = Stage((max(blocks(size // lanes, step), 1),), body)
-    return Kernel("remainder", [x, divisor], [Buffer(x.shape, divisor.dtype)], [stage], size, in_place=in_place)
+    return Kernel(
+        "remainder", [x, divisor], [Buffer(x.shape, divisor.dtype)], [stage], size, overwrites=0 if in_place else None
+    )
 
 
-class _Divisor:
-    def __init__(self, divisor: Value) -> None:
-        wide = divisor.astype("double")
-        self.divisor, self.size, self.sign = divisor, wide.apply("fabs"), wide.like(1).apply("copysign", wide)
-        self.inverse, self.finite = 1 / self.size, self.size.equals(math.inf).pick(0, self.size)
-
-    def distance(self, rest: Value) -> Value:
-        """Give the remainder's magnitude, where the quotient times the divisor is exact."""
-        rest -= (rest * self.inverse + _ROUNDER - _ROUNDER) * self.finite
-        return rest + (rest < 0).pick(self.size, 0)
+def _of_integers(x: Value, divisor: Value, zero_keeps_x: bool) -> Value:
+    zero = divisor.equals(0)
+    wide = zero.pick(1, divisor).astype("double")
+    size, sign = wide.apply("fabs"), wide.like(1).apply("copysign", wide)
+    result = (_last_step(x.astype("double") * sign, size) * sign).astype("i32")
+    return zero.pick(x, result) if zero_keeps_x else result
 
 
-class _Integers(_Divisor):
-    def __init__(self, divisor: Value, zero_keeps_x: bool) -> None:
-        self.zero, self.zero_keeps_x = divisor.equals(0), zero_keeps_x
-        super().__init__(self.zero.pick(1, divisor))
+def _of_floats(x: Value, divisor: Value) -> Value:
+    code, size, sign = x.code, divisor.apply("fabs"), divisor.like(1).apply("copysign", divisor)
+    distance = Variable(code.zeros())
+    needs_long = code.constant(1, Type("i1"))
+    if x.type == divisor.type:
+        # While the quotient is a small whole number, one fused multiply-add leaves the exact rest in float32.
+        rest, short = x * sign, ((size > 2.0**-100) & (size < 2.0**100)).pick(size * 2.0**20, 0)
+        quotient = (x.apply("fabs") < size).pick(0, _rounded(rest * (1 / size)))
+        distance.set(_not_negative(quotient.apply("fma", 0 - size, rest), size))
+        needs_long = (~(x.apply("fabs") < short)).any()
+    with code.when(needs_long):
+        distance.set(_long_division(x.astype("double") * sign.astype("double"), size.astype("double")).astype("float"))
+    # Rounding may reach the divisor itself, which is outside the range of a remainder.
+    largest = size.equals(math.inf).pick(size, (size.view("i32") - 1).view("float"))
+    return (distance.get() > largest).pick(largest, distance.get()).apply("copysign", divisor)
 
-    def remainder(self, x: Value) -> Value:
-        result = (self.distance(x.astype("double") * self.sign) * self.sign).astype("i32")
-        return self.zero.pick(x, result) if self.zero_keeps_x else result
 
+def _long_division(dividend: Value, size: Value) -> Value:
+    """Take off the quotient's leading bits, a few at a time, so that each step is exact."""
+    rest, inverse = Variable(dividend), 1 / size
 
-class _Floats(_Divisor):
-    def __init__(self, divisor: Value) -> None:
-        super().__init__(divisor)
-        # Rounding may reach the divisor itself, which is outside the range of a remainder.
-        size = divisor.apply("fabs")
-        self.largest = size.equals(math.inf).pick(size, (size.view("i32") - 1).view("float"))
-        self.long = self.size * 2.0**_STEP_BITS
-
-    def remainder(self, x: Value) -> Value:
-        code = x.code
-        rest = Variable(x.astype("double") * self.sign)
-        with (
-            code.when((rest.get().apply("fabs") > self.long).any()),
-            code.repeating(lambda: self._long(rest.get()).any()),
-        ):
-            leading = ((rest.get() * self.inverse).view("i64") & -(2 ** (53 - _STEP_BITS))).view("double")
-            rest.set(self._long(rest.get()).pick(rest.get() - leading * self.finite, rest.get()))
-        distance = self.distance(rest.get()).astype("float")
-        return (distance > self.largest).pick(self.largest, distance).apply("copysign", self.divisor)
-
-    def _long(self, rest: Value) -> Value:
-        quotient = (rest * self.inverse).apply("fabs")
+    def is_long() -> Value:
+        quotient = (rest.get() * inverse).apply("fabs")
         return (quotient > 2.0**_STEP_BITS) & (quotient < math.inf)
+
+    with size.code.repeating(lambda: is_long().any()):
+        leading = ((rest.get() * inverse).view("i64") & -(2 ** (53 - _STEP_BITS))).view("double")
+        rest.set(is_long().pick(rest.get() - leading * size, rest.get()))
+    return _last_step(rest.get(), size)
+
+
+def _last_step(rest: Value, size: Value) -> Value:
+    return _not_negative(rest - _rounded(rest * (1 / size)) * size.equals(math.inf).pick(0, size), size)
+
+
+def _not_negative(rest: Value, size: Value) -> Value:
+    return rest + (rest < 0).pick(size, 0)
+
+
+def _rounded(x: Value) -> Value:
+    """Round a number that is small for its type to a whole one, by pushing its fraction off the mantissa."""
+    large = 1.5 * 2.0 ** (52 if x.type.element == "double" else 23)
+    return x + large - large

@@ -11,7 +11,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from timl_jax.kernels.kernel import Buffer, Kernel
-from timl_jax.kernels.language import ADDRESS, INDEX, VOID, Code, Index, Pointer, Type, Value, Variable, least, most, module
+from timl_jax.kernels.language import (
+    ADDRESS,
+    INDEX,
+    VOID,
+    Code,
+    Index,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    least,
+    most,
+    module,
+)
 
 API_VERSION = 0, 3
 # Where fields lie in the structures of `xla/ffi/api/c_api.h`, in 8-byte words.
@@ -139,7 +152,9 @@ def _work() -> Code:
         # Long runs keep a thread on memory of its own, and the short ones at the end even the threads out.
         first = seen.get()
         count = code.index(most((code.call(stop, INDEX, first) - first) // (threads * 3), 1))
-        swap = code.emit(Type("{i64, i1}"), f"cmpxchg {(job + _NEXT).address}, {first}, {first + count} acq_rel acquire")
+        swap = code.emit(
+            Type("{i64, i1}"), f"cmpxchg {(job + _NEXT).address}, {first}, {first + count} acq_rel acquire"
+        )
         with code.when(code.emit(Type("i1"), f"extractvalue {swap}, 1")):
             _wait(job, code.call(start, INDEX, first))
             for item in code.range(first, first + count):

@@ -28,6 +28,6 @@ class Fused(Layer, layout="NHWC"):
         x, residual = inputs[0], inputs[1] if self.residual else None
         if self.norm is None:
             offset = params["shift"].astype(x.dtype) if self.shift else None
-            return finish(x, offset=offset, residual=residual, relu=self.relu, pool=self.pool), state
+            return finish(x, offset=offset, residual=residual, relu=self.relu, pool=self.pool, in_place=True), state
         shift = params["shift"] if self.shift else 0
         return normalize(self.norm, params, state, context, x, shift, residual=residual, relu=self.relu, pool=self.pool)

@@ -50,7 +50,9 @@ def normalize(
     offset = params["bias"].astype(wide) if layer.affine else jnp.zeros(x.shape[-1], wide)
     if not context.train:
         gain = scale * lax.rsqrt(_checks.widened(state["variance"]) + layer.eps)
-        return finish(x, mean=state["mean"].astype(wide) - shift, gain=gain, offset=offset, **steps), state
+        return finish(
+            x, mean=state["mean"].astype(wide) - shift, gain=gain, offset=offset, in_place=True, **steps
+        ), state
     mask = None if context.mask is None else jnp.asarray(context.mask, bool)
     y, mean, variance = finish_by_batch(
         x, scale, offset, eps=layer.eps, mask=mask, axis_name=context.axis_name, **steps

@@ -43,7 +43,7 @@ def check_images(shape: Shape, expected: Sequence[int], what: str) -> None:
 def call(
     net: graph.Graph,
     options: Options,
-    every: bool,
+    names: tuple[str, ...] | None,
     params: Arrays,
     state: Arrays,
     x: Any,
@@ -51,7 +51,7 @@ def call(
     mask: Any,
     perturb: Arrays,
 ) -> tuple[Any, Arrays]:
-    """Give the heads' outputs, or those of `every` layer, and the new state."""
+    """Give the net's output, or a dict of the outputs of the layers in `names`, and the new state."""
     x = _checks.widened(x)
     single = x.shape == net.input_shape
     x = x[None] if single else x
@@ -64,8 +64,7 @@ def call(
     dtype = x.dtype if options.compute_dtype is None else jnp.dtype(options.compute_dtype)
     _checks.choice("compute_dtype", dtype.name, ("bfloat16", "float16", "float32", "float64"))
     context = Context(options.train, key, mask, options.axis_name, dtype, net.conv_method)
-    wanted = [layer.name for layer in net.layers] if every else net.heads
-    outputs, state = run(net, params, state, x.astype(dtype), context, options.frozen, perturb, wanted)
+    outputs, state = run(net, params, state, x.astype(dtype), context, options.frozen, perturb, names or net.heads)
     outputs = {name: y.astype(x.dtype) for name, y in outputs.items()}
     outputs = {name: y[0] for name, y in outputs.items()} if single else outputs
-    return outputs if every or len(net.heads) > 1 else outputs[net.heads[0]], state
+    return outputs if names or len(net.heads) > 1 else outputs[net.heads[0]], state

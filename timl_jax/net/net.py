@@ -93,14 +93,15 @@ class Net(Graph):
             perturb: arrays to add to layers' outputs. The gradient in one is the gradient in that output.
         """
         options = Options(train, axis_name, compute_dtype, self.matching(freeze) if freeze else frozenset())
-        return call(self, options, False, params, state, x, key, mask, dict(perturb or {}))
+        return call(self, options, None, params, state, x, key, mask, dict(perturb or {}))
 
     def activations(
         self, params: Arrays, state: Arrays, x: ArrayLike, *, train: bool = False, key: PRNGKeyArray | None = None
     ) -> dict[str, Array]:
         """Give every layer's output by name, in the net's order."""
-        outputs = call(self, Options(train), True, params, state, x, key, None, {})[0]
-        return {layer.name: outputs[layer.name] for layer in self.layers}
+        names = tuple(layer.name for layer in self.layers)
+        outputs = call(self, Options(train), names, params, state, x, key, None, {})[0]
+        return {name: outputs[name] for name in names}
 
     def memory(self, batch_size: int) -> sizes.Memory:
         """Compile a gradient, a test run that keeps every feature map, and one that does not, and give their bytes.

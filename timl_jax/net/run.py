@@ -11,7 +11,6 @@ from timl_jax.layers import Context, Layer
 from timl_jax.layers._contract import Arrays, example_shape, layout_of
 from timl_jax.net.graph import INPUT, Graph, blaming
 from timl_jax.net.lowering import lower
-from timl_jax.ops.fusion import stored
 from timl_jax.ops.layout import channels_first, channels_last
 
 
@@ -28,7 +27,7 @@ def run(
     """Return the outputs of the `wanted` layers with the channels first, and the new state."""
     places = {layer.name: place for place, layer in enumerate(net.layers)}
     params = {name: jax.lax.stop_gradient(own) if name in frozen else own for name, own in params.items()}
-    values, state = {INPUT: stored(channels_last(stored(x)))}, dict(state)
+    values, state = {INPUT: channels_last(x)}, dict(state)
     for layer, weights, owner in lower(net.layers, net.shapes, params, {*wanted, *perturb}):
         seed = None if context.seed is None else jax.random.fold_in(context.seed, places[owner])
         own = dataclasses.replace(context, seed=seed, train=context.train and owner not in frozen)

@@ -68,19 +68,19 @@ def memory(net: graph.Graph, batch_size: int) -> Memory:
     x = jax.ShapeDtypeStruct((_checks.integer("batch_size", batch_size), *net.input_shape), jnp.float32)
 
     def loss(*arguments: Any) -> Any:
-        outputs, _ = call(net, Options(train=True), False, *arguments, jax.random.key(0), None, {})
+        outputs, _ = call(net, Options(train=True), None, *arguments, jax.random.key(0), None, {})
         return sum(jnp.square(output).sum() for output in jax.tree.leaves(outputs))
 
     def keeping(*arguments: Any) -> Any:
-        outputs = call(net, Options(train=False), True, *arguments, None, None, {})[0]
-        for name, readers in graph.readers(net.layers).items():
-            if len(readers) == 1 and isinstance(readers[0], _IN_PLACE):
-                outputs.pop(name, None)
+        readers = graph.readers(net.layers)
+        overwritten = {name for name, each in readers.items() if len(each) == 1 and isinstance(each[0], _IN_PLACE)}
+        kept = tuple(layer.name for layer in net.layers if layer.name not in overwritten)
+        outputs = call(net, Options(train=False), kept, *arguments, None, None, {})[0]
         # Moving the channels back to the end cancels the transposes, and so the copies, at the net's edge.
         return [*map(channels_last, outputs.values())]
 
     def testing(*arguments: Any) -> Any:
-        return call(net, Options(train=False), False, *arguments, None, None, {})[0]
+        return call(net, Options(train=False), None, *arguments, None, None, {})[0]
 
     def measure(fn: Any) -> int:
         used: Any = jax.jit(fn, keep_unused=True).lower(*net.weight_shapes, x).compile().memory_analysis()

@@ -32,9 +32,14 @@ class Normalized(NamedTuple):
     variance: jax.Array
 
 
-def finish(x: jax.Array, *, relu: bool = False, pool: Pool | None = None, **terms: jax.Array | None) -> jax.Array:
-    """Apply the steps. `terms` may be `mean` with `gain`, `offset` and `residual`."""
-    steps, arrays = Finish(x.shape, relu, pool), _given(x=x, **terms)
+def finish(
+    x: jax.Array, *, relu: bool = False, pool: Pool | None = None, in_place: bool = False, **terms: jax.Array | None
+) -> jax.Array:
+    """Apply the steps. `terms` may be `mean` with `gain`, `offset` and `residual`.
+
+    `in_place` says that nothing else reads `x`. It changes no result, only which memory is used.
+    """
+    steps, arrays = Finish(x.shape, relu, pool, in_place), _given(x=x, **terms)
     return _fixed(steps, arrays) if native.takes(*arrays.values()) else _forward(steps, arrays)["y"]
 
 
@@ -120,7 +125,8 @@ def _fixed_jvp(steps: Finish, primals: Any, tangents: Any) -> tuple[jax.Array, j
     arrays, moves = primals[0], dict(tangents[0])
     if "mean" in moves:
         moves["offset"] = moves.get("offset", 0) - moves.pop("mean") * arrays["gain"]
-    found = _run(steps, arrays, differentiated=True)
+    # The gain's gradient needs x.
+    found = _run(dataclasses.replace(steps, in_place=False) if "gain" in arrays else steps, arrays, differentiated=True)
     return found["y"], _push(steps, _saved(steps, arrays, found), moves)[0]
 
 

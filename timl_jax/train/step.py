@@ -17,7 +17,6 @@ from timl_jax.layers import Context
 from timl_jax.model.objective import Cost, Objective, Totals
 from timl_jax.model.state import TrainState
 from timl_jax.net.net import Net
-from timl_jax.ops.fusion import stored
 
 
 class Metrics(NamedTuple):
@@ -78,7 +77,6 @@ class TrainStep:
             return totals.cost / jnp.where(totals.weight > 0, totals.weight, 1), (running, totals)
 
         (value, (running, totals)), grads = jax.value_and_grad(loss, has_aux=True)(state.params)
-        grads = stored(grads)  # or XLA copies each weight, in case its update comes before its last use
         # Line searches and plateau schedules want the loss too.
         updates, opt_state = optax.with_extra_args_support(self.optimizer).update(
             grads, state.opt_state, state.params, value=value, grad=grads, value_fn=lambda params: loss(params)[0]
