@@ -79,7 +79,7 @@ def test_a_net_runs_on_kernels_and_only_where_they_may():
     mesh = cpu_mesh("batch", jax.sharding.AxisType.Auto)
     assert not kernels_in(gradient.lower(params, jax.device_put(x, jax.NamedSharding(mesh, jax.P("batch")))))
     exported = jax.export.export(gradient)(params, x)
-    assert "timl_conv" not in exported.mlir_module()
+    assert "custom_call @timl" not in exported.mlir_module()
     assert_close(exported.call(params, x), gradient(params, x))
 
 

@@ -72,7 +72,7 @@ def test_outputs_state_and_gradients(options):
 def test_forward_mode_and_second_derivatives():
     def derivatives(fn):
         def along(params, x):
-            return jax.jvp(lambda params, x: fn(params, x)[0], (params, x), (params, x))[1]
+            return jax.jvp(lambda params, x: fn(params, x)[1][0], (params, x), (params, x))[1]
 
         def both(params, x):
             forward_over_reverse = jax.jvp(lambda x: gradient(fn)(params, x)[:2], (x,), (x,))[1]

@@ -86,7 +86,7 @@ def choices(slide: Slide, reverse: bool, largest: int) -> list[Tiling]:
     tile = backward if reverse else forward
     found = [tile(slide, 1, 1)]
     for size in range(3, largest + 1):
-        windows = range(2, min(size - 1, slide.window) + 1)
+        windows = range(max(2, size + 1 - toom_cook.LONGEST_STEP), min(size - 1, slide.window) + 1)
         tilings = [tile(slide, size + 1 - window, window) for window in windows]
         best = min(tilings, key=lambda each: (each.products, len(each.inputs.starts)), default=found[0])
         if best.products < min(each.products for each in found):

@@ -8,16 +8,17 @@ import numpy as np
 
 from timl_jax.kernels.language import Code, Index, Type, Value
 
-# The points by the size of a tile; infinity is one more. These round a few times better than 0, ±1, ±2, ±3.
+# The points by the size of a tile; infinity is one more. They are near those that amplify rounding errors least.
 _POINTS = {
-    3: (1, -1),
+    3: (3 / 4, -3 / 4),
     4: (0, 1, -1),
-    5: (5 / 8, -5 / 8, 3 / 2, -3 / 2),
-    6: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2),
-    7: (1, -1, 1 / 2, -1 / 2, 2, -2),
+    5: (3 / 8, -3 / 8, 5 / 4, -5 / 4),
+    6: (0, 11 / 16, -11 / 16, 3 / 2, -3 / 2),
+    7: (5 / 16, -5 / 16, 7 / 8, -7 / 8, 27 / 16, -27 / 16),
     8: (0, 1, -1, 1 / 2, -1 / 2, 2, -2),
 }
-LARGEST_TILE = max(_POINTS)
+# The error grows with the outputs a side, to 4e-5 of the largest at seven, which is too near the promised 1e-4.
+LARGEST_TILE, LONGEST_STEP = max(_POINTS), 6
 
 
 class Matrices(NamedTuple):
