@@ -10,7 +10,7 @@ import scipy.optimize
 
 from benchmarks.timing import race
 from timl_jax._windows import Windows
-from timl_jax.kernels import bridge, machine
+from timl_jax.kernels import bridge
 from timl_jax.kernels.conv import planning
 from timl_jax.kernels.conv.convolution import Convolution
 
@@ -32,7 +32,7 @@ def drawn(rng):
 
 def timed_plans(convolution, rng, count=8):
     """Give the work and the seconds of the chosen plan, and then of others that are thought nearly as good."""
-    options = [convolution.option(pair, machine.host().target) for pair in convolution.tilings()]
+    options = [convolution.option(pair, bridge.target()) for pair in convolution.tilings()]
     places = [(option, index) for option in options for index in range(len(option.plans.rows))]
     cycles = np.concatenate([planning.cycles(option.work) for option in options])
     order = np.argsort(cycles)
@@ -40,7 +40,7 @@ def timed_plans(convolution, rng, count=8):
     arrays = [jax.device_put(rng.standard_normal(buffer.shape, "f")) for buffer in convolution.buffers[0]]
     contenders, work, repeats = {}, [], int(np.clip(1e8 / cycles.min(), 4, 20))
     for option, index in (places[order[rank]] for rank in ranks):
-        launch = bridge.launcher(lambda target, chosen=(option, index): convolution.kernel(*chosen))
+        launch = bridge.launcher(convolution.kernel(option, index))
         contenders[len(work)] = functools.partial(jax.jit(functools.partial(repeated, launch, repeats)), *arrays)
         work.append([counts[index] for counts in option.work.values()])
     return np.array(work), np.array([min(each) / repeats for each in race(contenders, 3, 0.001).values()])

@@ -155,13 +155,13 @@ def test_a_kernel_with_an_unresolved_symbol_is_not_registered():
         y.store(code.call("a_function_that_no_library_has", Type("float")))
 
     with pytest.warns(UserWarning, match="cannot use its CPU kernels"):
-        assert bridge.launcher(lambda target: Kernel("unresolved", [], [Buffer((1,))], [Stage((1,), body)], 1)) is None
+        assert bridge.launcher(Kernel("unresolved", [], [Buffer((1,))], [Stage((1,), body)], 1)) is None
     assert not [name for name in bridge._registered if "unresolved" in name]
 
 
 def test_scratch_that_cannot_be_allocated_is_an_error_and_wrong_shapes_are_refused():
     stages = [Stage((1,), lambda code, item, scratch, x, y: y.store(x.scalar()))]
-    launch = bridge.launcher(lambda target: Kernel("huge", [Buffer((1,))], [Buffer((1,))], stages, 1, private=2**58))
+    launch = bridge.launcher(Kernel("huge", [Buffer((1,))], [Buffer((1,))], stages, 1, private=2**58))
     with pytest.raises(jax.errors.JaxRuntimeError, match="could not allocate"):
         jax.block_until_ready(jax.jit(launch)(jnp.ones(1)))
     with pytest.raises(TypeError, match="takes"):

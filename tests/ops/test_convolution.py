@@ -265,3 +265,13 @@ def test_im2col_copies_infinity_and_checks_a_callers_table():
         timl.im2col(x, indices=np.array([[2]]))
     assert np.isnan(jax.jit(lambda table: timl.im2col(x, indices=table))(np.array([[2]]))).all()
     assert np.isnan(jax.jit(lambda table: timl.col2im(x[0, :, 1:], (1, 2), indices=table))(np.array([[2]]))).all()
+
+
+@pytest.mark.parametrize(("groups", "channels", "filters"), [(8, 1, 2), (6, 2, 2), (4, 4, 1), (5, 3, 3)])
+def test_narrow_groups_and_dilations_under_auto(groups, channels, filters):
+    x, w = normal(3, groups * channels, 17, 14), normal(groups * filters, channels, 3, 3, seed=1)
+    options = {"groups": groups, "dilation": (2, 3), "padding": ((2, 2), (0, 3))}
+    g = normal(*(expected := reference.conv2d(x, w, **options)).shape, seed=2)
+    for method in ("auto", "winograd"):
+        found = with_gradients(functools.partial(timl.conv2d, method=method, **options), x, w, g)
+        assert_close(found, (expected, reference.conv2d(x, w, g, **options)))

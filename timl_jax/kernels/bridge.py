@@ -23,20 +23,26 @@ _lock = threading.RLock()
 _registered: set[str] = set()
 
 
-def launcher(build: Callable[[Target], Kernel]) -> Launch | None:
-    """Compile a kernel for this CPU, and give the traceable function from its inputs to its outputs.
+def target() -> Target | None:
+    """Describe this CPU, or warn once and give None if kernels cannot run here."""
+    with _lock:
+        if failure := _first_use():
+            _warn(failure)
+            return None
+        return machine.host().target
 
-    If this machine cannot run it, warn once and give None.
+
+def launcher(kernel: Kernel) -> Launch | None:
+    """Compile a kernel that is built for `target()`, and give the traceable function from its inputs to its outputs.
+
+    If it cannot be linked, warn once and give None.
     """
     with _lock:
-        if (failure := _first_use()) is None:
-            kernel = build(machine.host().target)
-            try:
-                return _launcher(kernel)
-            except RuntimeError as error:
-                failure = str(error)
-        _warn(failure)
-        return None
+        try:
+            return _launcher(kernel)
+        except RuntimeError as error:
+            _warn(str(error).partition(":")[0])
+            return None
 
 
 def _launcher(kernel: Kernel) -> Launch:

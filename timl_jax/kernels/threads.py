@@ -22,8 +22,8 @@ from timl_jax.kernels.language import (
     Value,
     Variable,
     least,
-    most,
     module,
+    most,
 )
 
 API_VERSION = 0, 3

@@ -62,10 +62,10 @@ def varying_alike(arrays: Arrays) -> list[jax.Array]:
     return [lax.pcast(x, axes, to="varying") if axes else x for x, axes in zip(arrays, missing, strict=True)]
 
 
-def launcher(context: Any, build: Callable[[Target], Kernel]) -> bridge.Launch | None:
-    """Give a kernel's launcher, if the CPU program that is being lowered may use kernels."""
+def target(context: Any) -> Target | None:
+    """Describe the CPU, if the program that is being lowered for it may use kernels."""
     sharded = is_partitioned(context) or any(aval.sharding.mesh.explicit_axes for aval in context.avals_in)
-    return None if is_exported(context) or sharded else bridge.launcher(build)
+    return None if is_exported(context) or sharded else bridge.target()
 
 
 def looped(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -145,7 +145,8 @@ def stack(arrays: Arrays, axes: Sequence[int | None]) -> list[jax.Array]:
 
 
 def _lower_on_cpu(context: Any, *operands: Any, operation: Operation, fixed: int | None, stacked: int) -> Any:
-    launch = launcher(context, operation.kernel) if fixed is None else None
+    cpu = target(context) if fixed is None else None
+    launch = None if cpu is None else bridge.launcher(operation.kernel(cpu))
     if launch is None:
         return mlir.lower_fun(_plain)(context, *operands, operation=operation, fixed=fixed, stacked=stacked)
     for _ in range(stacked):

@@ -109,7 +109,7 @@ class Convolution:
         if self.result == "x":
             # The product takes the images first.
             stages = [stage._replace(body=functools.partial(_swapped, stage)) for stage in stages]
-            if any(len(each.outputs.starts) < each.outputs.spacing for each in option.tilings):
+            if any(each.leaves_gaps for each in option.tilings):
                 stages.insert(0, _zeros(plan.product.size))
         cycles = planning.cycles(option.work)[index]
         return Kernel(f"conv_{self.result}", *self.buffers, stages, cycles, sum(plan.shared), sum(plan.private))

@@ -100,8 +100,8 @@ class Images:
             origin = array + (image * (rows.size * cols.size * pixel) + group * self.channels)
             for run, vector in by_run(code, span, slots.runs, slots.per_run, unroll):
                 row_entry, col_entry = unravel(run, len(rows.starts), slots.runs // len(rows.starts))
-                top = code.index(tile_row * (rows.step * rows.spacing) + code.lookup(rows.starts, row_entry))
-                left = code.index(tile_col * (cols.step * cols.spacing) + code.lookup(cols.starts, col_entry))
+                top = code.index(rows.origin(tile_row) + code.lookup(rows.starts, row_entry))
+                left = code.index(cols.origin(tile_col) + code.lookup(cols.starts, col_entry))
                 start = vector_start(vector, slots.length, self.lanes)
                 if self.gapless:  # a vector may stick out into the block's margin, or where the next run will be
                     column = run * slots.length + start - first_value
@@ -138,7 +138,7 @@ class Images:
 
     @staticmethod
     def _inside(reach: Reach, matrix: np.ndarray, position: Value) -> Value:
-        last = max(reach.starts) + ((reach.count - 1) * reach.step + matrix.shape[1] - 1) * reach.spacing
+        last = max(reach.starts) + reach.origin(reach.count - 1) + (matrix.shape[1] - 1) * reach.spacing
         if min(reach.starts) >= 0 and last < reach.size:
             return position.code.constant(1, Type("i1"))
         return position.within(reach.size)

@@ -1,7 +1,7 @@
 """A convolution along one axis, forward or backward, as dense filters of stride one over tiles.
 
 A tile reads a few evenly spaced pixels from each of several starts, which then count as more input channels. It
-writes in the same way, to what count as more output channels. So a stride, a dilation or a long window becomes
+writes in the same way, to what count as more output channels. So a stride or a long window becomes
 channels, and what is left suits Winograd's method. Tiles of one pixel, with a start for each tap, are im2col.
 """
 
@@ -13,16 +13,26 @@ import numpy as np
 from timl_jax._windows import Slide
 from timl_jax.kernels.conv import toom_cook
 from timl_jax.kernels.kernel import blocks
+from timl_jax.kernels.language import Index, unravel
 
 
 class Reach(NamedTuple):
-    """The pixels of `count` tiles on an axis of `size`: `starts[entry] + (tile · step + pixel) · spacing`."""
+    """The pixels of `count` tiles on an axis of `size`: `origin(tile) + starts[entry] + pixel · spacing`.
+
+    Under a dilation, `woven` tiles in a row lie in each other's gaps.
+    """
 
     size: int
     count: int
     starts: tuple[int, ...]
     step: int
     spacing: int
+    woven: int
+
+    def origin(self, tile: Index) -> Index:
+        """Give the pixel that a tile's entries are counted from."""
+        group, place = unravel(tile, self.count // self.woven, self.woven)
+        return group * (self.step * self.spacing) + place
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +49,11 @@ class Tiling:
         return toom_cook.matrices(self.inputs.step, self.taps.shape[2])
 
     @property
+    def leaves_gaps(self) -> bool:
+        """Whether some of the output's pixels are in no tile, because no window reads them."""
+        return len(self.outputs.starts) * self.outputs.woven < self.outputs.spacing
+
+    @property
     def products(self) -> int:
         """The multiplications along this axis, for one pair of channels."""
         return len(self.matrices.x) * self.inputs.count * len(self.inputs.starts) * len(self.outputs.starts)
@@ -47,8 +62,7 @@ class Tiling:
 def forward(slide: Slide, step: int, window: int) -> Tiling:
     """Tile `y[q] = Σ w[t] · x[q·stride + t·dilation - before]` with filters of `window` taps."""
     links = {(tap * slide.dilation - slide.before, 0): tap for tap in range(slide.window)}
-    count = blocks(slide.count, step)
-    return _tiling(links, Reach(slide.size, count, (), step, slide.stride), slide.count, 1, window)
+    return _tiling(links, *_reaches(slide, slide.count, step), window)
 
 
 def backward(slide: Slide, step: int, window: int) -> Tiling:
@@ -59,13 +73,21 @@ def backward(slide: Slide, step: int, window: int) -> Tiling:
         for tap in range(slide.window):
             ahead, phase = divmod(tap * slide.dilation - slide.before + shift, slide.stride)
             links[-ahead, phase - shift] = tap
-        count = blocks(blocks(slide.size + shift, slide.stride), step)
-        return _tiling(links, Reach(slide.count, count, (), step, 1), slide.size, slide.stride, window)
+        x, y = _reaches(slide, blocks(slide.size + shift, slide.stride), step)
+        return _tiling(links, y, x, window)
 
     return min(map(shifted, (0, slide.before % slide.stride)), key=lambda each: each.products)
 
 
-def _tiling(links: dict[tuple[int, int], int], inputs: Reach, size: int, spacing: int, window: int) -> Tiling:
+def _reaches(slide: Slide, windows: int, step: int) -> tuple[Reach, Reach]:
+    """Give the tiles of x and of y that cover so many windows, still without their starts."""
+    woven = slide.dilation if slide.stride == 1 < step else 1
+    count = blocks(windows, step * woven) * woven
+    x = Reach(slide.size, count, (), step, slide.stride * woven, woven)
+    return x, x._replace(size=slide.count, spacing=woven)
+
+
+def _tiling(links: dict[tuple[int, int], int], inputs: Reach, outputs: Reach, window: int) -> Tiling:
     """Gather the taps, given by (input offset, output offset), into filters."""
     starts: list[int] = []
     places: dict[int, tuple[int, int]] = {}
@@ -77,8 +99,7 @@ def _tiling(links: dict[tuple[int, int], int], inputs: Reach, size: int, spacing
     taps = np.full((len(starts), len(phases), window), -1)
     for (offset, phase), tap in links.items():
         taps[places[offset][0], phases[phase], places[offset][1]] = tap
-    outputs = Reach(size, inputs.count, tuple(phases), inputs.step, spacing)
-    return Tiling(inputs._replace(starts=tuple(starts)), outputs, taps)
+    return Tiling(inputs._replace(starts=tuple(starts)), outputs._replace(starts=tuple(phases)), taps)
 
 
 def choices(slide: Slide, reverse: bool, largest: int) -> list[Tiling]:

@@ -2,16 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Literal, get_args
 
 import jax
 import numpy as np
 from jax import lax
 
-from timl_jax.kernels import depthwise as depthwise_kernels
-from timl_jax.kernels.conv.convolution import Convolution
-from timl_jax.kernels.kernel import Kernel, Target
 from timl_jax.ops.conv import depthwise, dft, im2col, winograd, xla
 from timl_jax.ops.conv.problem import Kernels, Problem
 
@@ -25,14 +21,6 @@ _NANOSECONDS = np.array([0.011, 0.05, 0.7, 0.03, 0.17, 0.135, 2000, 0.2])
 _VECTOR, _CACHE = 16, 2**22
 # Past this many values in its products, a method would take more memory than its speed is worth.
 _LARGEST = 2**29
-
-
-def generated(method: str, result: str, problem: Problem, batch: int) -> Callable[[Target], Kernel] | None:
-    """Give what builds the float32 CPU kernel for a method, if it has one. "dense" is a fully connected layer's."""
-    convolution = Convolution(result, batch, problem.windows, problem.channels, problem.filters, problem.groups)
-    if method == "auto" and problem.channels == problem.filters == problem.groups:
-        return functools.partial(depthwise_kernels.kernel, convolution)
-    return {"auto": convolution.fastest, "dense": convolution.fastest, "winograd": convolution.winograd}.get(method)
 
 
 def in_xla(method: str, problem: Problem, batch: int, platform: str, dtype: np.dtype) -> str:

@@ -20,7 +20,7 @@ from jax.interpreters import ad, batching, mlir
 
 from timl_jax import _checks
 from timl_jax.ops import native
-from timl_jax.ops.conv import choose
+from timl_jax.ops.conv import choose, generated
 from timl_jax.ops.conv.problem import Problem
 from timl_jax.ops.fusion import is_partitioned
 
@@ -108,12 +108,12 @@ def _lower(
 ) -> Any:
     images, output = context.avals_in[1 if result == "x" else 0], context.avals_out[0]
     batch, on_cpu = math.prod(images.shape[stacked:-3]) or 1, platform == "cpu"
-    launch = None
-    if on_cpu and output.dtype == jnp.float32 and (build := choose.generated(method, result, problem, batch)):
-        launch = native.launcher(context, build)
-    if launch is None:
+    native_kernel = None
+    if on_cpu and output.dtype == jnp.float32:
+        native_kernel = generated.kernel(context, method, result, problem, batch)
+    if native_kernel is None:
         method = choose.in_xla(method, problem, batch, platform, output.dtype)
-        kernel = getattr(choose.kernels(method, problem, batch, on_cpu), result)
+    kernel = native_kernel or getattr(choose.kernels(method, problem, batch, on_cpu), result)
 
     def run(a: jax.Array, b: jax.Array) -> jax.Array:
         if not (a.size and b.size):
@@ -121,10 +121,10 @@ def _lower(
         if method in ("winograd", "dft"):  # the transforms would amplify the rounding of half precision
             a, b = _checks.widened(a), _checks.widened(b)
         a, b = (x.reshape(problem.array_shape(name, batch)) for x, name in zip((a, b), _others(result), strict=True))
-        return (launch(a, b)[0] if launch else kernel(a, b)).astype(output.dtype).reshape(output.shape[stacked:])
+        return kernel(a, b).astype(output.dtype).reshape(output.shape[stacked:])
 
     # `vmap` would make "lax" a grouped convolution, which is several times slower than a loop on a CPU.
-    loops = launch or (method == "lax" and on_cpu and not is_partitioned(context))
+    loops = native_kernel or (method == "lax" and on_cpu and not is_partitioned(context))
     for _ in range(stacked):
         run = native.looped(run) if loops else jax.vmap(run)
     if explicit := output.sharding.mesh.explicit_axes:
