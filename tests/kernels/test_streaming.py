@@ -10,15 +10,18 @@ from tests.helpers import assert_close
 from tests.kernels.guarded import SEEDS, TARGETS, last, run
 from timl_jax._windows import Windows
 from timl_jax.kernels import moments, remainder
-from timl_jax.kernels.finish import Finish, Pool
+from timl_jax.kernels.finish import Finish
 from timl_jax.kernels.kernel import Buffer
 from timl_jax.kernels.lrn import Normalization
+from timl_jax.kernels.planes import Planes
+from timl_jax.kernels.pool import Pool
+from timl_jax.ops.reductions import divisors
 
 SIZES = [1, 1, 2, 3, 7, 8, 16, 19, 37, 70]
 
 
 def drawn_pool(rng, size):
-    window, stride = rng.choice([1, 2, 3, 3, 4, 12], 2).tolist(), rng.integers(1, 4, 2).tolist()
+    window, stride = rng.choice([1, 2, 3, 3, 4, 12], 2).tolist(), rng.integers(1, 5, 2).tolist()
     padding = [rng.integers(0, n, 2).tolist() for n in window]
     size = [max(side, n - sum(pads)) for side, n, pads in zip(size, window, padding, strict=True)]
     options = window, stride, padding, bool(rng.integers(2))
@@ -69,6 +72,18 @@ def test_any_steps_after_a_convolution_and_their_gradients_match_float64(seed):
     found = run(steps.backward(inputs, list(expected), target), target, *map(given.get, inputs))
     for each, wanted in zip(found, expected.values(), strict=True):
         np.testing.assert_allclose(each, wanted, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_pooling_planes_and_its_gradient_match_float64(seed):
+    rng, target = np.random.default_rng(seed), TARGETS[seed % 3]
+    pool, options = drawn_pool(rng, [int(rng.integers(1, 5)), int(rng.choice(SIZES))])
+    planes, windows = Planes((2, int(rng.integers(1, 3)), *pool.windows.size), pool), pool.windows
+    x, g = (rng.integers(-3, 4, (*planes.shape[:2], *size)).astype("f") for size in (windows.size, windows.out))
+    x[x == -3] = -np.inf if pool.kind == "max" else 3
+    areas = [np.outer(*(divisors(slide, pool.count_padding) for slide in windows))] * (pool.kind == "mean")
+    y, *winner = run(planes.forward(not areas, target), target, x, *areas)
+    assert_close((y, *run(planes.backward(target), target, *areas, *winner, g)), pooled(x, pool, options, g))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -6,27 +6,11 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
 
-from timl_jax._windows import Windows
 from timl_jax.kernels.kernel import Buffer, Kernel, Span, Stage, Target, blocks
 from timl_jax.kernels.language import Code, Index, Pointer, Value, Variable, least, most, unravel
 from timl_jax.kernels.pixels import Channels, Sums, item_pixels, readers, taps
-
-Arrays = Mapping[str, Pointer]
-
-
-class Pool(NamedTuple):
-    """The maximum or the mean of each window."""
-
-    kind: Literal["max", "mean"]
-    windows: Windows
-    count_padding: bool = True
-
-    @property
-    def winner_dtype(self) -> str:
-        """An integer type that can number the taps."""
-        return "int8" if math.prod(self.windows.window) < 128 else "int32"
+from timl_jax.kernels.pool import Largest, Pool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +41,7 @@ class Finish:
         """Describe an array by its name."""
         if name == "winner":
             assert self.pool
-            return Buffer(self.out_shape, self.pool.winner_dtype)
+            return Buffer(self.out_shape, "int8" if math.prod(self.pool.windows.window) < 128 else "int32")
         if name == "mask":
             return Buffer(self.shape[:1], "bool")
         if name in ("y", "cotangent"):
@@ -75,7 +59,11 @@ class Finish:
                 for block in code.range(channels.blocks):
                     for name, vectors in _Block(self, code, channels, arrays, block).forward(pixel).items():
                         if name in outputs:
-                            channels.store(arrays[name] + pixel * channels.count, block, vectors)
+                            channels.store(
+                                arrays[name] + pixel * channels.count,
+                                block,
+                                [each.astype(arrays[name].element) for each in vectors],
+                            )
 
         kernel = self._kernel("finish", inputs, outputs, [Stage((blocks(pixels, step),), body)], 0)
         # Blocks that overlap would read each other's results.
@@ -120,7 +108,7 @@ class _Block:
     steps: Finish
     code: Code
     channels: Channels
-    arrays: Arrays
+    arrays: Mapping[str, Pointer]
     block: Index
 
     def load(self, name: str, pixel: Index = 0) -> list[Value]:
@@ -159,20 +147,14 @@ class _Block:
         return {"y": [total.get() / area for total in totals]}
 
     def _maxima(self, pool: Pool, output: Index) -> dict[str, list[Value]]:
-        code, none = self.code, self.code.zeros("i32") - 1
-        state = [(Variable(code.zeros() - math.inf), Variable(none)) for _ in self.channels.offsets]
-        # The taps come last to first, so the first of equals wins.
-        for tap in taps(code, pool.windows, self.batch, output):
-            number = code.index(tap.number).astype("i32").splat()
-            for (best, winner), value in zip(state, self.before_relu(tap.pixel), strict=True):
-                wins = (value >= best.get()) | ~value.equals(value)
-                best.set(wins.pick(value, best.get()))
-                winner.set(wins.pick(number, winner.get()))
-        winners = [
-            (best.get() > 0).pick(winner.get(), none) if self.steps.relu else winner.get() for best, winner in state
-        ]
-        element = "i8" if pool.winner_dtype == "int8" else "i32"
-        return {"y": self.relu([best.get() for best, _ in state]), "winner": [each.astype(element) for each in winners]}
+        maxima = [Largest(self.code) for _ in self.channels.offsets]
+        for tap in taps(self.code, pool.windows, self.batch, output):
+            for largest, value in zip(maxima, self.before_relu(tap.pixel), strict=True):
+                largest.offer(value, tap.number)
+        values, winners = [each.value.get() for each in maxima], [each.tap.get() for each in maxima]
+        if self.steps.relu:
+            winners = [(value > 0).pick(winner, -1) for value, winner in zip(values, winners, strict=True)]
+        return {"y": self.relu(values), "winner": winners}
 
     def backward(self, pixel: Index) -> dict[str, list[Value]]:
         pool = self.steps.pool

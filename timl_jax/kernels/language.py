@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import itertools
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Union
 
 import numpy as np
@@ -134,7 +134,7 @@ class Value:
 
     def shuffle(self, order: Sequence[int], second: "Value | None" = None) -> "Value":
         """Choose lanes by number. Those of `second`, which is zeros by default, follow this vector's."""
-        places = f"<{len(order)} x i32> <{', '.join(f'i32 {lane}' for lane in order)}>"
+        places = self.code.integers(order)
         other = self.like(0) if second is None else second
         return self.code.emit(Type(self.type.element, len(order)), f"shufflevector {self}, {other}, {places}")
 
@@ -206,6 +206,11 @@ class Pointer:
             return self.store(vector, count)
         for lane in range(count):
             (self + lane * stride).store(vector.lane(lane))
+
+    def prefetch(self) -> None:
+        """Ask for this address's cache line. It need not be valid."""
+        code = self.address.code
+        code.call("llvm.prefetch.p0", VOID, self.address, *(code.constant(n, Type("i32")) for n in (0, 3, 1)))
 
     def _load(self, kind: Type) -> Value:
         return self.address.code.emit(kind, f"load {kind}, {self.address}, align 1")
@@ -283,9 +288,14 @@ class Code:
         """Give a vector of zeros."""
         return self.constant(0, Type(element, self.lanes))
 
+    def integers(self, numbers: Iterable[int]) -> Value:
+        """Give a vector of 32-bit constants."""
+        entries = [f"i32 {number}" for number in numbers]
+        return Value(self, Type("i32", len(entries)), f"<{', '.join(entries)}>")
+
     def lanes_within(self, first: Index, size: Index) -> Value:
         """Mark the lanes `n` for which `0 <= first + n < size`."""
-        numbers = Value(self, Type("i32", self.lanes), f"<{', '.join(f'i32 {n}' for n in range(self.lanes))}>")
+        numbers = self.integers(range(self.lanes))
         low, high = (self.index(least(most(end - first, 0), self.lanes)).astype("i32").splat() for end in (0, size))
         return (numbers >= low) & (numbers < high)
 

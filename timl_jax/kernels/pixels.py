@@ -1,6 +1,7 @@
 """Loops over NHWC images that treat each channel alone: over pixels, blocks of channels, and windows."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ from timl_jax.kernels.kernel import ITEM_FLOATS, Span, blocks, round_up
 from timl_jax.kernels.language import Code, Index, Pointer, Value, Variable, least, most, unravel
 
 
-class Channels(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Channels:
     """`count` channels, in equal blocks of at most `limit` vectors. Blocks and vectors overlap to fit."""
 
     count: int
@@ -137,20 +139,21 @@ class Tap(NamedTuple):
 def taps(code: Code, windows: Windows, batch: int, output: Index) -> Iterator[Tap]:
     """Loop over the input pixels that an output pixel's window has on the image, from the last to the first."""
     (rows, cols), (image, out_row, out_col) = windows, unravel(output, batch, *windows.out)
-    for i, row in _under(code, rows, out_row):
-        for j, col in _under(code, cols, out_col):
+    for i, row in under(code, rows, out_row):
+        for j, col in under(code, cols, out_col):
             yield Tap(i * cols.window + j, (image * rows.size + row) * cols.size + col, row, col)
 
 
 def readers(code: Code, windows: Windows, batch: int, pixel: Index) -> Iterator[Tap]:
     """Loop over the output pixels whose windows hold an input pixel."""
     (rows, cols), (image, row, col) = windows, unravel(pixel, batch, *windows.size)
-    for i, out_row in _over(code, rows, row):
-        for j, out_col in _over(code, cols, col):
+    for i, out_row in over(code, rows, row):
+        for j, out_col in over(code, cols, col):
             yield Tap(i * cols.window + j, (image * rows.count + out_row) * cols.count + out_col, out_row, out_col)
 
 
-def _under(code: Code, slide: Slide, window: Index) -> Iterator[tuple[Index, Index]]:
+def under(code: Code, slide: Slide, window: Index) -> Iterator[tuple[Index, Index]]:
+    """Loop over a window's (tap, pixel) along one axis, from the last on the image to the first."""
     start, spare = window * slide.stride - slide.before, slide.dilation - 1
     if slide.window <= 3:
         for tap in reversed(range(slide.window)):
@@ -164,7 +167,8 @@ def _under(code: Code, slide: Slide, window: Index) -> Iterator[tuple[Index, Ind
         yield stop - 1 - back, start + (stop - 1 - back) * slide.dilation
 
 
-def _over(code: Code, slide: Slide, pixel: Index) -> Iterator[tuple[Index, Index]]:
+def over(code: Code, slide: Slide, pixel: Index) -> Iterator[tuple[Index, Index]]:
+    """Loop over the (tap, window) that read a pixel along one axis."""
     place = code.index(pixel + slide.before)
     if slide.dilation > 1:
         for tap in code.range(slide.window):

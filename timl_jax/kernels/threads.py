@@ -1,7 +1,7 @@
 """The native side of a call: from XLA's call frame to a kernel's items, run on XLA's own threads.
 
-Threads claim runs of items in order from one counter, so an item waits only for others that some thread is running. A helper
-that starts late finds nothing left, and nobody waits for a thread that is busy elsewhere.
+Threads claim runs of items in order from one counter, so an item waits only for others that some thread is running.
+A helper that starts late finds nothing left, and nobody waits for a thread that is busy elsewhere.
 """
 
 import math

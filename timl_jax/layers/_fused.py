@@ -5,7 +5,7 @@ import dataclasses
 from jaxtyping import Array
 
 from timl_jax._checks import Shape
-from timl_jax.kernels.finish import Pool
+from timl_jax.kernels.pool import Pool
 from timl_jax.layers._contract import Arrays, Context, Layer
 from timl_jax.layers._normalizing import BatchNorm, normalize
 from timl_jax.ops.finish import finish

@@ -7,7 +7,7 @@ from jaxtyping import Array
 from timl_jax import _checks
 from timl_jax._checks import IntOrPair, Shape
 from timl_jax._windows import Padding, Windows
-from timl_jax.kernels.finish import Pool
+from timl_jax.kernels.pool import Pool
 from timl_jax.layers._contract import Arrays, Context, Layer, example_shape, image_size, only
 from timl_jax.ops.pooling import pooled
 

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from timl_jax import _checks
-from timl_jax.kernels.finish import Finish, Pool
+from timl_jax.kernels.finish import Finish
 from timl_jax.kernels.kernel import Kernel, Target
+from timl_jax.kernels.pool import Pool
 from timl_jax.ops import native, reductions
 from timl_jax.ops.affine import affine
 from timl_jax.ops.fusion import stored

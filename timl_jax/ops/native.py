@@ -7,7 +7,7 @@ pass as another operation, and give its `adjoint` as the tangent in a `jax.custo
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -23,11 +23,11 @@ from timl_jax.ops.fusion import is_exported, is_partitioned
 Arrays = Sequence[jax.Array]
 
 
-class Operation(Protocol):
+class Operation(Hashable, Protocol):
     """A hashable description of a function of arrays of fixed shapes."""
 
-    def plain(self, *arrays: jax.Array) -> Arrays:
-        """Compute it in JAX."""
+    def plain(self, *arrays: Any, **options: Any) -> Arrays:
+        """Compute it in JAX, from the kernel's inputs."""
         ...
 
     def kernel(self, target: Target) -> Kernel:

@@ -8,11 +8,13 @@ from timl_jax import _checks
 from timl_jax._checks import IntOrPair
 from timl_jax._errors import ArgumentError
 from timl_jax._windows import Padding, Windows
-from timl_jax.kernels.finish import Pool
-from timl_jax.ops import reductions
+from timl_jax.kernels.planes import Planes
+from timl_jax.kernels.pool import Pool
+from timl_jax.ops import native, reductions
 from timl_jax.ops._operator import operator
 from timl_jax.ops.finish import finish
 from timl_jax.ops.layout import Axes, Layout
+from timl_jax.ops.planes import pool_planes
 
 
 @operator()
@@ -95,10 +97,17 @@ def undo_mean_pool(
 
 def pooled(x: jax.Array, pool: Pool, layout: Layout) -> jax.Array:
     """Pool images of either layout."""
-    if layout == "NHWC" and x.dtype == jnp.float32:
-        for windows in reductions.passes(pool.windows):
-            x = finish(x, pool=pool._replace(windows=windows))
-        return x
+    for windows in reductions.passes(pool.windows) if x.dtype == jnp.float32 else [pool.windows]:
+        x = _one_pass(x, pool._replace(windows=windows), layout)
+    return x
+
+
+def _one_pass(x: jax.Array, pool: Pool, layout: Layout) -> jax.Array:
+    if x.dtype == jnp.float32 and native.takes(x):
+        if layout == "NHWC":
+            return finish(x, pool=pool)
+        if (planes := Planes(x.shape, pool)).fits:
+            return pool_planes(planes, x)
     if pool.kind == "max":
         return reductions.maxima(x, pool.windows, Axes.of(x, layout))
     return reductions.means(x, pool.windows, Axes.of(x, layout), pool.count_padding)

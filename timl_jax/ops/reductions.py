@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from timl_jax import _checks
 from timl_jax._windows import Slide, Windows
@@ -77,9 +78,14 @@ def divisors(slide: Slide, count_padding: bool) -> np.ndarray:
     return (slide.positions < slide.size + slide.after if count_padding else slide.inside).sum(0)
 
 
-def _areas(x: jax.Array, windows: Windows, axes: Axes, count_padding: bool) -> jax.Array:
-    areas = np.outer(*(divisors(slide, count_padding) for slide in windows))
-    return along(areas.astype(x.dtype), axes.row, x.ndim)
+def areas(windows: Windows, count_padding: bool, dtype: DTypeLike) -> jax.Array:
+    """Count the taps that each window averages over."""
+    down, across = (jnp.asarray(divisors(slide, count_padding), dtype) for slide in windows)
+    return jnp.outer(down, across)
+
+
+def _divided(x: jax.Array, windows: Windows, axes: Axes, count_padding: bool) -> jax.Array:
+    return x / along(areas(windows, count_padding, x.dtype), axes.row, x.ndim)
 
 
 def means(x: jax.Array, windows: Windows, axes: Axes, count_padding: bool) -> jax.Array:
@@ -87,13 +93,12 @@ def means(x: jax.Array, windows: Windows, axes: Axes, count_padding: bool) -> ja
     total = _checks.widened(x)
     for each in passes(windows):
         total = _sums(stored(total), each, axes)
-    return stored(total / _areas(total, windows, axes, count_padding)).astype(x.dtype)
+    return stored(_divided(total, windows, axes, count_padding)).astype(x.dtype)
 
 
 def undo_means(cotangent: jax.Array, windows: Windows, axes: Axes, count_padding: bool) -> jax.Array:
     """Share each window's cotangent among its pixels."""
-    share = _checks.widened(cotangent)
-    share = share / _areas(share, windows, axes, count_padding)
+    share = _divided(_checks.widened(cotangent), windows, axes, count_padding)
     for each in reversed(passes(windows)):
         share = _spread(stored(share), each, axes)
     return share.astype(cotangent.dtype)

@@ -83,7 +83,7 @@ def work(plans: Plan[np.ndarray], left: Cost, right: Cost, result: Cost) -> dict
     stack, depth = product.groups * product.points, product.depth.runs * product.depth.length
     last = product.rows.runs * product.rows.length - (rows - 1) * product.rows.most_values(plans.rows)
     strips = (rows - 1) * height // plans.tall + blocks(np.maximum(last, 1), plans.tall)
-    calls = stack * strips * blocks(product.cols.vectors, plans.wide)
+    calls = stack * strips * blocks(product.cols.vectors, int(plans.wide[0]))
     counts = {name: np.zeros(len(rows)) for name in CYCLES}
     counts["multiply-adds"] += calls * float(depth) * _issue_slots(plans.tall[0], plans.wide[0])
     counts["register blocks"] += calls * steps
@@ -117,7 +117,7 @@ def cycles(counts: dict[str, np.ndarray]) -> np.ndarray:
     return np.sum([CYCLES[name] * count for name, count in counts.items()], 0)
 
 
-def _overflow(size: np.ndarray, cache: int) -> np.ndarray:
+def _overflow(size: np.ndarray | int, cache: int) -> np.ndarray:
     return 1 - cache / np.maximum(size, cache)
 
 

@@ -58,8 +58,8 @@ class Plan(Generic[Count]):
     @functools.cached_property
     def counts(self) -> tuple[Count, Count, Count]:
         """The blocks along the rows, the depth and the columns."""
-        rows, depth, cols = self.product[2:5]
-        return blocks(rows.vectors, self.rows), blocks(depth.vectors, self.depth), blocks(cols.vectors, self.cols)
+        rows, depth, cols = (side.vectors - 1 for side in self.product[2:5])
+        return rows // self.rows + 1, depth // self.depth + 1, cols // self.cols + 1
 
     @functools.cached_property
     def extents(self) -> tuple[Count, Count, Count]:
@@ -136,8 +136,8 @@ def _result_block(
         if not plan.shares_right:
             _encode(plan, 1, buffers[1], group, col, step, right)
         depth = product.depth.values(Span.of(step, plan.depth, product.depth.vectors))
-        sizes = (stop - start for start, stop in (product.rows.values(rows), depth, cols))
-        _multiply(plan, left, right, sums, *sizes, step - first)
+        sizes = [stop - start for start, stop in (product.rows.values(rows), depth, cols)]
+        _multiply(plan, left, right, sums, sizes, step - first)
     output = buffers[2] if plan.parts == 1 else buffers[3] + sum(plan.shared[:2]) + part * product.size
     block = Block(lambda i, j: sums + i * plan.extents[2] + j * code.lanes, plan.strides[2])
     product.result(code, output, group, rows, cols, block)
@@ -169,12 +169,10 @@ def _encode(plan: Plan[int], side: int, array: Pointer, group: Index, outer: Ind
     product.right(code, array, group, depth, cols, Block(at, plan.strides[1]))
 
 
-def _multiply(
-    plan: Plan[int], left: Pointer, right: Pointer, sums: Pointer, rows: Index, depth: Index, cols: Index, step: Index
-) -> None:
+def _multiply(plan: Plan[int], left: Pointer, right: Pointer, sums: Pointer, sizes: list[Index], step: Index) -> None:
     """`sums[p] = left[p] @ right[p]`, plus what it held unless this is the first step. Spare rows hold anything."""
     code, tall, wide, (_, room, width) = left.address.code, plan.tall, plan.wide, plan.extents
-    lanes = code.lanes
+    lanes, (rows, depth, cols) = code.lanes, sizes
     down, along = (1, plan.left_line) if plan.product.transposed else (plan.left_line, 1)
     for point in code.range(plan.product.points):
         for panel in code.range((cols + (wide - 1)) // wide):

@@ -6,7 +6,6 @@ channels, and what is left suits Winograd's method. Tiles of one pixel, with a s
 """
 
 import dataclasses
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +15,8 @@ from timl_jax.kernels.kernel import blocks
 from timl_jax.kernels.language import Index, unravel
 
 
-class Reach(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Reach:
     """The pixels of `count` tiles on an axis of `size`: `origin(tile) + starts[entry] + pixel · spacing`.
 
     Under a dilation, `woven` tiles in a row lie in each other's gaps.
@@ -84,7 +84,7 @@ def _reaches(slide: Slide, windows: int, step: int) -> tuple[Reach, Reach]:
     woven = slide.dilation if slide.stride == 1 < step else 1
     count = blocks(windows, step * woven) * woven
     x = Reach(slide.size, count, (), step, slide.stride * woven, woven)
-    return x, x._replace(size=slide.count, spacing=woven)
+    return x, dataclasses.replace(x, size=slide.count, spacing=woven)
 
 
 def _tiling(links: dict[tuple[int, int], int], inputs: Reach, outputs: Reach, window: int) -> Tiling:
@@ -99,7 +99,9 @@ def _tiling(links: dict[tuple[int, int], int], inputs: Reach, outputs: Reach, wi
     taps = np.full((len(starts), len(phases), window), -1)
     for (offset, phase), tap in links.items():
         taps[places[offset][0], phases[phase], places[offset][1]] = tap
-    return Tiling(inputs._replace(starts=tuple(starts)), outputs._replace(starts=tuple(phases)), taps)
+    return Tiling(
+        dataclasses.replace(inputs, starts=tuple(starts)), dataclasses.replace(outputs, starts=tuple(phases)), taps
+    )
 
 
 def choices(slide: Slide, reverse: bool, largest: int) -> list[Tiling]:

@@ -1,0 +1,64 @@
+"""Float32 pooling of NCHW images, by kernels that run along the rows."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from timl_jax.kernels.kernel import Kernel, Target
+from timl_jax.kernels.planes import Planes
+from timl_jax.ops import native, reductions
+from timl_jax.ops.fusion import stored
+from timl_jax.ops.layout import Axes
+
+
+@dataclasses.dataclass(frozen=True)
+class _Forward:
+    of: Planes
+    with_winner: bool
+
+    def plain(self, x: jax.Array, *areas: jax.Array) -> list[jax.Array]:
+        (kind, windows, count_padding), axes = self.of.pool, Axes.of(x, "NCHW")
+        if kind == "mean":
+            return [reductions.means(x, windows, axes, count_padding)]
+        y = reductions.maxima(x, windows, axes)
+        return (
+            [y, reductions.winners(stored(x), stored(y), windows, axes).astype(jnp.int32)] if self.with_winner else [y]
+        )
+
+    def kernel(self, target: Target) -> Kernel:
+        return self.of.forward(self.with_winner, target)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Backward:
+    of: Planes
+
+    def plain(self, beside: jax.Array, cotangent: jax.Array) -> list[jax.Array]:
+        (kind, windows, count_padding), axes = self.of.pool, Axes.of(cotangent, "NCHW")
+        if kind == "mean":
+            return [reductions.undo_means(cotangent, windows, axes, count_padding)]
+        return [reductions.undo_maxima(cotangent, beside, windows, axes)]
+
+    def kernel(self, target: Target) -> Kernel:
+        return self.of.backward(target)
+
+
+def _areas(of: Planes) -> list[jax.Array]:
+    kind, windows, count_padding = of.pool
+    return [reductions.areas(windows, count_padding, jnp.float32)] if kind == "mean" else []
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def pool_planes(of: Planes, x: jax.Array) -> jax.Array:
+    """Pool the last two axes."""
+    return native.run(_Forward(of, with_winner=False), x, *_areas(of))[0]
+
+
+@pool_planes.defjvp
+def _pool_planes_jvp(of: Planes, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    areas = _areas(of)
+    y, *winner = native.run(_Forward(of, with_winner=not areas), *primals, *areas)
+    return y, native.adjoint(_Backward(of), areas + winner, tangents)[0]
