@@ -1,6 +1,8 @@
 """Memory and start-up time, each measured in a new process. Linux only."""
 
+import dataclasses
 import json
+import os
 import re
 import subprocess
 import sys
@@ -14,6 +16,8 @@ import numpy as np
 
 import timl_jax as timl
 from benchmarks import nets
+from timl_jax import layers as L
+from timl_jax.train.run import _release_freed_memory
 
 FIRST_STEP = """
 import os
@@ -63,6 +67,49 @@ def gradient(name, batch):
     return net.memory(batch).training / 2**20, measured
 
 
+def u_net(side):
+    def block(filters, name, **inputs):
+        return [L.Conv(filters, 3, padding=1, **inputs), L.Relu(), L.Conv(filters, 3, padding=1), L.Relu(name=name)]
+
+    down = [*block(16, "a"), L.MaxPool(2), *block(32, "b"), L.MaxPool(2), *block(64, "c")]
+    up = [L.ConvTranspose(32, 2, stride=2, name="up_b"), L.Concat(inputs=["b", "up_b"]), *block(32, "d")]
+    up += [L.ConvTranspose(16, 2, stride=2, name="up_a"), L.Concat(inputs=["a", "up_a"]), *block(16, "e")]
+    return timl.Net((3, side, side), [*down, *up, L.Conv(2, 1)])
+
+
+# Each is a net, a batch size, and whether to take its gradients.
+LARGE = {
+    "gradient of 7x7, 16 channels, 8x224x224": lambda: (timl.Net((16, 224, 224), [L.Conv(16, 7, padding=3)]), 8, True),
+    "gradient of depthwise 13x13, 4x32x136x136": lambda: (
+        timl.Net((32, 136, 136), [L.Conv(32, 13, padding=6, groups=32)]),
+        4,
+        True,
+    ),
+    "`predict` of four 9x9, 128 channels, 128x128": lambda: (
+        timl.Net((128, 128, 128), [L.Conv(128, 9, padding=4)] * 4),
+        1,
+        False,
+    ),
+    "gradient of a U-Net, 2048x2048": lambda: (u_net(2048), 1, True),
+}
+
+
+def large(name, method):
+    """Give the memory that one call takes, beyond its arguments and after compiling, with any threads' scratch."""
+    net, batch, differentiate = LARGE[name]()
+    model = nets.new_model(dataclasses.replace(net, conv_method=method))
+    images = nets.pixels(net, batch)[0]
+    if not differentiate:
+        model.predict(images)
+        _release_freed_memory()
+        return growth(lambda: model.predict(images))
+    arguments = model.params, jax.device_put(images.astype("f"))
+    total = jax.grad(lambda params, x: (model.net.apply(params, {}, x)[0] ** 2).sum(), (0, 1))
+    compiled = jax.jit(total).lower(*arguments).compile()
+    _release_freed_memory()
+    return growth(lambda: jax.block_until_ready(compiled(*arguments)))
+
+
 def mapped(count):
     """Give the peak anonymous memory of an epoch over a memory-mapped set."""
     with tempfile.TemporaryDirectory() as root:
@@ -78,9 +125,10 @@ def mapped(count):
         return peak
 
 
-def in_new_process(*call):
+def in_new_process(*call, workers=None):
     command = [sys.executable, "-m", "benchmarks.footprint", json.dumps(call)]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    environment = os.environ | ({"PJRT_NPROC": str(workers)} if workers else {})
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, env=environment).stdout)
 
 
 def wall_seconds(*arguments):
@@ -104,6 +152,17 @@ def main(options):
             "{:.0f} and {:.0f} MB".format(*in_new_process("gradient", *case))
         )
         for name, batch in [("cifar10_quick", 512), ("vgg", 256)]
+    }
+    rows |= {
+        f"{name}: auto with 1, 2 and 64 workers; lax with 2": lambda name=name: (
+            "{:.0f}, {:.0f} and {:.0f}; {:.0f} MB".format(
+                *(
+                    in_new_process("large", name, method, workers=n)
+                    for method, n in [("auto", 1), ("auto", 2), ("auto", 64), ("lax", 2)]
+                )
+            )
+        )
+        for name in LARGE
     }
     rows["anonymous memory of `fit` on a mapped set of 0.25 and of 2.5 GB"] = lambda: "{:.0f} and {:.0f} MB".format(
         *(in_new_process("mapped", count) for count in (20_000, 200_000))

@@ -78,7 +78,7 @@ import os, sys, jax
 before = dict(os.environ), dict(jax.config.values)
 import timl_jax
 assert before == (dict(os.environ), {name: jax.config.values[name] for name in before[1]})
-assert not {"matplotlib", "sklearn", "onnx", "google.protobuf", "torch"} & set(sys.modules)
+assert not {"matplotlib", "sklearn", "onnx", "google.protobuf", "torch", "llvmlite"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started
 """
     subprocess.run([sys.executable, "-c", program], check=True)

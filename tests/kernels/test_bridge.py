@@ -206,3 +206,37 @@ def test_the_largest_tiles_stay_accurate_on_raw_pixels(channels, side, window, s
     g = normal(*y.shape, seed=2)
     expected = reference.conv2d(x, w, stride=(stride,) * 2), reference.conv2d(x, w, g, stride=(stride,) * 2)
     assert_close((y, pull(g)), expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [
+        lambda x: timl.max_pool(x, 3, stride=2, padding=1),
+        lambda x: timl.mean_pool(x, (5, 4), stride=3, padding=2, count_padding=False),
+        lambda x: timl.max_pool(x, 2, layout="NHWC"),
+        lambda x: timl.lrn(x, size=4, alpha=0.5),
+        lambda x: timl.batch_norm(x, *timl.batch_norm_stats(x, channel_axis=-1), channel_axis=-1),
+        lambda x: timl.remainder(x, 0.37) * x,
+    ],
+)
+def test_every_transformation_agrees_with_float64(operator):
+    def transformed(x):
+        def total(x):
+            return jnp.sin(operator(x)).sum()
+
+        y, pull = jax.vjp(operator, x[0])
+        again = jax.linear_transpose(pull, y)((x[1],))
+        nested = jax.vmap(jax.vmap(operator))(x[:, None]), jax.grad(lambda x: jax.vmap(total)(x).sum())(x)
+        return (
+            nested,
+            again,
+            jax.jvp(jax.grad(total), (x[0],), (x[1],)),
+            jax.jacrev(lambda x: operator(x).sum((1, 2, 3)))(x[0]),
+        )
+
+    x = normal(2, 2, 3, 7, 9)
+    with jax.enable_x64():
+        expected = jax.jit(transformed)(reference.wide(x))
+    compiled = jax.jit(transformed)
+    assert kernels_in(compiled.lower(x))
+    assert_close([compiled(x), jax.export.export(compiled)(x).call(x)], [expected] * 2, 2e-5)

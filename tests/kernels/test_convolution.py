@@ -63,6 +63,16 @@ def test_depthwise_matches_float64(seed):
     check(lambda each: depthwise.kernel(each, target), target, *drawn(np.random.default_rng(seed), depthwise=True))
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_stacked_kernel_gives_each_member_its_own_result(target):
+    x, w, _, windows, options = drawn(np.random.default_rng(target.lanes))
+    kernel = Convolution("y", len(x), windows, x.shape[1], len(w), options["groups"]).fastest(target)
+    (found,) = run(kernel.stacked((1, 2)), target, [[last(x), last(x + 1)]], [[w, 2 * w]])
+    assert_close(
+        found[0], np.stack([last(reference.conv2d(*each, **options)) for each in [(x, w), (x + 1, 2 * w)]]), 1e-4
+    )
+
+
 @pytest.mark.parametrize("seed", SEEDS[::3])
 @pytest.mark.parametrize("result", "xy")
 def test_no_image_affects_another(seed, result):

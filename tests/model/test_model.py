@@ -36,7 +36,7 @@ def test_predict_takes_arrays_and_paths_in_any_batches(model, digits, tmp_path):
 
 
 @pytest.mark.parametrize("batch_size", [1, 16])
-def test_predict_from_encoded_weights_matches_the_lax_convolution(batch_size):
+def test_predict_matches_the_lax_convolution(batch_size):
     layers = [L.Conv(32, 3), L.Conv(32, 3, padding=1), L.Conv(32, 5), L.Conv(32, 3, groups=32), L.Conv(4, 2, groups=2)]
     net, images = timl.Net((3, 16, 16), layers), normal(35, 3, 16, 16)
     model = timl.Model(net, *net.init(jax.random.key(0)), classifier=False)

@@ -69,6 +69,13 @@ def test_outputs_state_and_gradients(options):
     assert_same(found, as_written(gradient, WEIGHTS[0], X, **options))
 
 
+@pytest.mark.parametrize("train", [False, True])
+def test_the_plain_forms_that_other_platforms_run(train):
+    options = {"train": train, "mask": MASK}
+    exported = jax.export.export(jax.jit(gradient(functools.partial(loss, **options))))(WEIGHTS[0], X)
+    assert_same(exported.call(WEIGHTS[0], X), as_written(gradient, WEIGHTS[0], X, **options))
+
+
 def test_forward_mode_and_second_derivatives():
     def derivatives(fn):
         def along(params, x):

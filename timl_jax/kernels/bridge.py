@@ -83,7 +83,7 @@ def _first_use() -> str | None:
     def probe() -> list[float]:
         launch = _launcher(Kernel("probe", [Buffer((2,))], [Buffer((2,))], [Stage((2,), add_one)], cycles=1e6))
         x = jax.device_put(np.array([1, 2], np.float32), jax.local_devices(backend="cpu")[0])
-        return jax.jit(launch)(x)[0].tolist()
+        return jax.device_get(jax.jit(launch)(x)[0]).tolist()
 
     try:
         if (major := _major_version()) != threads.API_VERSION[0]:

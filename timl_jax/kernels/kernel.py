@@ -1,9 +1,11 @@
 """What a kernel is made of: buffers, and stages of work that is cut into items."""
 
 import dataclasses
+import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -51,7 +53,7 @@ class Stage(NamedTuple):
     @property
     def items(self) -> int:
         """The number of items."""
-        return int(np.prod(self.grid))
+        return math.prod(self.grid)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +89,26 @@ class Kernel:
     def items(self) -> int:
         """The number of items in all the stages."""
         return sum(stage.items for stage in self.stages)
+
+    def stacked(self, stack: tuple[int, ...]) -> "Kernel":
+        """Give the kernel that does the same at each index of some more leading axes of every input and output."""
+        if not stack:
+            return self
+        count, shared = math.prod(stack), round_up(self.shared, 16)
+        sizes = [math.prod(buffer.shape) for buffer in (*self.inputs, *self.outputs)] + [shared] * bool(shared)
+
+        def body(stage: Stage, code: Code, member: Index, *arguments: Any) -> None:
+            buffers = (each + member * size for each, size in zip(arguments[-len(sizes) :], sizes, strict=True))
+            stage.body(code, *arguments[: -len(sizes)], *buffers)
+
+        return dataclasses.replace(
+            self,
+            inputs=[Buffer(stack + shape, dtype) for shape, dtype in self.inputs],
+            outputs=[Buffer(stack + shape, dtype) for shape, dtype in self.outputs],
+            stages=[Stage((count, *stage.grid), functools.partial(body, stage)) for stage in self.stages],
+            cycles=self.cycles * count,
+            shared=shared * count,
+        )
 
     def functions(self, lanes: int) -> tuple[Code, Code, Code]:
         """Write `run(item, scratch, buffers)`, and `start(item)` and `stop(item)`, which bound that item's stage."""

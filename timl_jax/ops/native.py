@@ -65,13 +65,8 @@ def varying_alike(arrays: Arrays) -> list[jax.Array]:
 def target(context: Any) -> Target | None:
     """Describe the CPU, if the program that is being lowered for it may use kernels."""
     sharded = is_partitioned(context) or any(aval.sharding.mesh.explicit_axes for aval in context.avals_in)
-    return None if is_exported(context) or sharded else bridge.target()
-
-
-def looped(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Map a function over the first axis of its arguments, in a loop."""
-    # Two at a time, one can run on the cores that the other leaves idle.
-    return lambda *arrays: lax.scan(lambda _, each: (None, function(*each)), None, arrays, unroll=2)[1]
+    empty = not all(math.prod(aval.shape) for aval in context.avals_in)
+    return None if is_exported(context) or sharded or empty else bridge.target()
 
 
 # Each operand has `stacked` leading axes of separate calls. `fixed` is None, or makes this the operation's adjoint.
@@ -146,11 +141,11 @@ def stack(arrays: Arrays, axes: Sequence[int | None]) -> list[jax.Array]:
 
 def _lower_on_cpu(context: Any, *operands: Any, operation: Operation, fixed: int | None, stacked: int) -> Any:
     cpu = target(context) if fixed is None else None
-    launch = None if cpu is None else bridge.launcher(operation.kernel(cpu))
+    launch = (
+        None if cpu is None else bridge.launcher(operation.kernel(cpu).stacked(context.avals_in[0].shape[:stacked]))
+    )
     if launch is None:
         return mlir.lower_fun(_plain)(context, *operands, operation=operation, fixed=fixed, stacked=stacked)
-    for _ in range(stacked):
-        launch = looped(launch)
     return mlir.lower_fun(launch)(context, *operands)
 
 

@@ -10,11 +10,12 @@ batch axes.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -108,12 +109,12 @@ def _lower(
 ) -> Any:
     images, output = context.avals_in[1 if result == "x" else 0], context.avals_out[0]
     batch, on_cpu = math.prod(images.shape[stacked:-3]) or 1, platform == "cpu"
-    native_kernel = None
     if on_cpu and output.dtype == jnp.float32:
-        native_kernel = generated.kernel(context, method, result, problem, batch)
-    if native_kernel is None:
-        method = choose.in_xla(method, problem, batch, platform, output.dtype)
-    kernel = native_kernel or getattr(choose.kernels(method, problem, batch, on_cpu), result)
+        lowered = generated.lower(context, operands, method, result, problem, output.shape[:stacked], batch)
+        if lowered is not None:
+            return lowered
+    method = choose.in_xla(method, problem, batch, platform, output.dtype)
+    kernel = getattr(choose.kernels(method, problem, batch, on_cpu), result)
 
     def run(a: jax.Array, b: jax.Array) -> jax.Array:
         if not (a.size and b.size):
@@ -123,13 +124,17 @@ def _lower(
         a, b = (x.reshape(problem.array_shape(name, batch)) for x, name in zip((a, b), _others(result), strict=True))
         return kernel(a, b).astype(output.dtype).reshape(output.shape[stacked:])
 
-    # `vmap` would make "lax" a grouped convolution, which is several times slower than a loop on a CPU.
-    loops = native_kernel or (method == "lax" and on_cpu and not is_partitioned(context))
     for _ in range(stacked):
-        run = native.looped(run) if loops else jax.vmap(run)
+        # `vmap` would make a grouped convolution, which is several times slower than a loop on a CPU.
+        run = _looped(run) if method == "lax" and on_cpu and not is_partitioned(context) else jax.vmap(run)
     if explicit := output.sharding.mesh.explicit_axes:
         run = jax.sharding.auto_axes(run, axes=explicit, out_sharding=output.sharding)
     return mlir.lower_fun(run, multiple_results=False)(context, *operands)
+
+
+def _looped(kernel: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    # Two at a time, one can run on the cores that the other leaves idle.
+    return lambda *operands: lax.scan(lambda _, each: (None, kernel(*each)), None, operands, unroll=2)[1]
 
 
 ad.defjvp(
