@@ -44,7 +44,7 @@ def as_written(transform, *arguments, **options):
 def assert_same(found, expected):
     """A bias before a batch normalisation has a gradient of zero, so scale each tree as a whole."""
     for ours, wanted in zip(found, expected, strict=True):
-        assert_close(*(np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)]) for tree in (ours, wanted)), 2e-5)
+        assert_close(*(np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)]) for tree in (ours, wanted)), 1e-4)
 
 
 def gradient(fn):

@@ -58,8 +58,7 @@ class GlobalMeanPool(Layer, layout="NHWC"):
     """The mean of each channel: from (channels, height, width) to (channels,)."""
 
     def shape(self, *shapes: Shape) -> Shape:
-        shape = only(shapes)
-        image_size(shape)
+        image_size(shape := only(shapes))
         return shape[:1]
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:

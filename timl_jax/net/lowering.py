@@ -3,13 +3,15 @@
 import collections
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard, TypeVar
 
 from timl_jax._checks import Shape
 from timl_jax.layers import Add, BatchNorm, Conv, ConvTranspose, Layer, MaxPool, MeanPool, Relu
 from timl_jax.layers._contract import Arrays
 from timl_jax.layers._fused import Fused
 from timl_jax.ops.reductions import passes
+
+Kind = TypeVar("Kind")
 
 _ORDER = ("shift", "norm", "residual", "relu", "pool")
 
@@ -32,12 +34,12 @@ def split_biases(steps: Sequence[Step]) -> Iterator[Step]:
     """Take the bias out of each convolution, so that it can join what follows."""
     names = {step.layer.name for step in steps}
     for layer, params, owner in steps:
-        if type(layer) in (Conv, ConvTranspose) and "bias" in params:
+        if _is_exactly(layer, Conv, ConvTranspose) and layer.bias:
             name = layer.name
             while name in names:
                 name += "'"
             names.add(name)
-            yield Step(dataclasses.replace(layer, name=name, bias=False), {"weight": params["weight"]}, owner)  # type: ignore[call-arg]
+            yield Step(dataclasses.replace(layer, name=name, bias=False), {"weight": params["weight"]}, owner)
             yield Step(Fused(name=layer.name, inputs=(name,), shift=True), {"shift": params["bias"]}, owner)
         else:
             yield Step(layer, params, owner)
@@ -72,15 +74,20 @@ def _join(first: Step, second: Step, shapes: Mapping[str, Shape]) -> Step | None
 
 
 def _as_fused(layer: Layer, shapes: Mapping[str, Shape]) -> Fused | None:
-    """Write a layer as a `Fused`, if it can be. A subclass of a built-in layer may compute anything, so it cannot."""
-    kind, fused = type(layer), Fused(name=layer.name, inputs=layer.inputs)
+    """Write a layer as a `Fused`, if it can be."""
+    fused = Fused(name=layer.name, inputs=layer.inputs)
     if isinstance(layer, Fused):
         return layer
-    if kind is BatchNorm and isinstance(layer, BatchNorm):
+    if _is_exactly(layer, BatchNorm):
         return dataclasses.replace(fused, norm=layer)
-    if kind is Add and isinstance(layer, Add) and len(layer.inputs) == 2 and not layer.coefficients:
+    if _is_exactly(layer, Add) and len(layer.inputs) == 2 and not layer.coefficients:
         return dataclasses.replace(fused, residual=True)
-    if kind in (MaxPool, MeanPool) and isinstance(layer, MaxPool | MeanPool):
+    if _is_exactly(layer, MaxPool, MeanPool):
         pool = layer.pool(shapes[layer.inputs[0]])
         return dataclasses.replace(fused, pool=pool) if len(passes(pool.windows)) == 1 else None
-    return dataclasses.replace(fused, relu=True) if kind is Relu else None
+    return dataclasses.replace(fused, relu=True) if _is_exactly(layer, Relu) else None
+
+
+def _is_exactly(layer: Layer, *kinds: type[Kind]) -> TypeGuard[Kind]:
+    """A user's subclass of a built-in layer may compute anything, so it is never rewritten."""
+    return type(layer) in kinds

@@ -83,11 +83,10 @@ class _Pass:
 
     def plain(self, *arrays: jax.Array) -> list[jax.Array]:
         named = dict(zip(self.inputs, arrays, strict=True))
-        found = (
-            _backward(self.steps, named)
-            if "cotangent" in named
-            else _forward(self.steps, named, "winner" in self.outputs)
-        )
+        if "cotangent" in named:
+            found = _backward(self.steps, named)
+        else:
+            found = _forward(self.steps, named, with_winner="winner" in self.outputs)
         return [found[name] for name in self.outputs]
 
     def kernel(self, target: Target) -> Kernel:
@@ -108,12 +107,12 @@ def _push(steps: Finish, saved: Named, tangents: Named, also: Sequence[str] = ()
 
 def _saved(steps: Finish, arrays: Named, found: Named) -> Named:
     """Keep as little as the backward pass needs, and `y` where it can, since the next layer keeps that anyway."""
-    kept = {"winner": found["winner"]} if "winner" in found else {}
-    if "gain" in arrays and (kept or not steps.relu):
-        return kept | {name: arrays[name] for name in ("x", "mean", "gain")}
-    if "gain" in arrays or (steps.relu and steps.pool and not kept):
-        return arrays
-    return {"x": found["y"]} if steps.relu and not kept else kept
+    scaled = {name: arrays[name] for name in ("x", "mean", "gain")} if "gain" in arrays else {}
+    if "winner" in found:  # it also tells where the ReLU stops
+        return scaled | {"winner": found["winner"]}
+    if not steps.relu:
+        return scaled
+    return arrays if scaled or steps.pool else {"x": found["y"]}
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -207,8 +206,6 @@ def _backward(steps: Finish, arrays: Named) -> Named:
         centred = arrays["x"] - _each(arrays["mean"], g)
         found |= {"d_x": g * _each(arrays["gain"], g), "d_gain": (g * centred).sum(range(g.ndim - 1))}
     if "level" in arrays:
-        real = along(arrays["mask"], 0, g.ndim) if "mask" in arrays else True
-        found["d_x"] += jnp.where(
-            real, _each(arrays["level"], g) + _each(arrays["slope"], g) * jnp.where(real, centred, 0), 0
-        )
+        terms = _each(arrays["level"], g) + _each(arrays["slope"], g) * centred
+        found["d_x"] += jnp.where(along(arrays["mask"], 0, g.ndim), terms, 0) if "mask" in arrays else terms
     return found

@@ -69,16 +69,13 @@ class Convolution:
     def tilings(self) -> list[tuple[Tiling, Tiling]]:
         """List the pairs of tilings that could win: those with tiles of about the same size along both axes."""
         rows, cols = (tiling.choices(slide, self.result == "x", LARGEST_TILE) for slide in self.windows)
+
+        def largest(choices: list[Tiling], limit: int) -> Tiling:
+            return [each for each in choices if len(each.matrices.x) <= limit][-1]
+
         limits = itertools.product(range(1, LARGEST_TILE + 1), repeat=2)
-        pairs = {
-            tuple(
-                max(n for n, each in enumerate(axis) if len(each.matrices.x) <= limit)
-                for axis, limit in zip((rows, cols), pair, strict=True)
-            )
-            for pair in limits
-            if abs(pair[0] - pair[1]) <= 1
-        }
-        return [(rows[i], cols[j]) for i, j in sorted(pairs)]
+        pairs = ((largest(rows, down), largest(cols, across)) for down, across in limits if abs(down - across) <= 1)
+        return list(dict.fromkeys(pairs))
 
     def option(self, tilings: tuple[Tiling, Tiling], target: Target) -> Option:
         """List the plans for a pair of tilings."""

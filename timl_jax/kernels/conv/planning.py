@@ -34,7 +34,6 @@ CYCLES = {
 }
 # In floats: what each thread may hold, about what its cache does hold, and what all threads' last cache holds.
 _PRIVATE, _NEAR, _FAR = 3 * 2**17, 3 * 2**15, 2**21
-_LONGEST_DEPTH = 384
 
 
 class Cost(NamedTuple):
@@ -55,18 +54,18 @@ def candidates(product: Product, target: Target, most_shared: int) -> Plan[np.nd
     """List the plans that are worth weighing, and that keep to the limits on memory."""
     rows, depth, cols = product[2:5]
     tall, wide = _register_block(product, target)
-    depths = _sizes(depth, 1, [8, 16, 32, 64, 128, 256, _LONGEST_DEPTH])
     fields = np.meshgrid(
+        [tall],
+        [wide],
         _sizes(rows, tall if rows.length == 1 else 1, [6, 12, 18, 24, 36, 48, 72, 96, 192, 384, 768]),
-        depths,
+        _sizes(depth, 1, [8, 16, 32, 64, 128, 256, 384]),
         _sizes(cols._replace(runs=cols.vectors, length=1), wide, [1, 2, 4, 8, 16, 32, 64]),
         [1, 2, 4, 8, 16, 32, 64] if product.transposed else [1],
         [0, 1],
         [0, 1],
+        indexing="ij",
     )
-    plans = Plan(
-        product, np.full(fields[0].size, tall), np.full(fields[0].size, wide), *(each.ravel() for each in fields)
-    )
+    plans = Plan(product, *(each.ravel() for each in fields))
     fits = (sum(plans.private) <= _PRIVATE) & (sum(plans.shared) <= most_shared)
     return select(plans, fits & (plans.parts <= plans.counts[1]))
 

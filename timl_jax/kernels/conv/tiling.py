@@ -35,7 +35,7 @@ class Reach:
         return group * (self.step * self.spacing) + place
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Tiling:
     """The tiles that are read and written, and for each (input entry, output entry, place) a tap or -1."""
 
