@@ -119,9 +119,12 @@ def test_lrn_and_its_gradient_match_float64(seed):
     x, g, direction = rng.standard_normal((3, *shape), "f")
     axes = tuple(order.index(axis) for axis in ((2, 3) if within else (1,)))
     operation = Normalization(x.transpose(order).shape, size, axes, 0.7, 1.5)
-    y, d = run(operation.forward(target), target, x.transpose(order))
-    assert_close((y, d), tuple(each.transpose(order) for each in reference.lrn(x, size, 0.7, 0.75, 1.5, within)))
-    (gradient,) = run(operation.backward(target), target, x.transpose(order), d, g.transpose(order))
+    y, s = run(operation.forward(True, target), target, x.transpose(order))
+    assert_close(
+        (y, reference.wide(s) ** -4),
+        tuple(each.transpose(order) for each in reference.lrn(x, size, 0.7, 0.75, 1.5, within)),
+    )
+    (gradient,) = run(operation.backward(target), target, x.transpose(order), s, g.transpose(order))
     ends = [
         reference.lrn(reference.wide(x) + h * direction, size, 0.7, 0.75, 1.5, within)[0] for h in (2**-20, -(2**-20))
     ]

@@ -1,6 +1,7 @@
 """Local response normalisation with the usual power, and its gradient.
 
-`d = k + alpha · mean(x²)`, `y = x · d^-¾` and `d_x = g · d^-¾ - 1.5 · alpha · x · mean(g · x · d^-¾ / d)`
+With `s = (k + alpha · mean(x²))^-¼`, the output is `x · s³` and the gradient
+`g · s³ - 1.5 · alpha · x · mean(g · x · s⁷)`.
 """
 
 import dataclasses
@@ -37,44 +38,41 @@ class Normalization:
         """Whether a tile with its borders is small enough for a thread's scratch."""
         return self.size <= 15 and _Tiles(self, 16).floats <= 2**17
 
-    def forward(self, target: Target) -> Kernel:
-        """Give the kernel from `x` to `y` and `d`."""
+    def forward(self, with_s: bool, target: Target) -> Kernel:
+        """Give the kernel from `x` to `y`, and to `s` if that is wanted."""
         tiles = _Tiles(self, target.lanes)
 
         def body(code: Code, plane: Index, down: Index, across: Index, scratch: Pointer, *buffers: Pointer) -> None:
-            x, y, d = buffers
+            x, y, *kept = buffers
             tile = plane, down, across, (self.size - 1) // 2
-            for place, load, _ in tiles.with_borders(code, *tile):
+            for place, load in tiles.with_borders(code, *tile):
                 (scratch + place).store((value := load(x)) * value)
             for index, _, mean in tiles.means(code, scratch, *tile):
-                denominator = mean * self.alpha + self.k
-                (d + index).store(denominator, tiles.width)
-                (y + index).store((x + index).load(tiles.width) * _powers(denominator)[0], tiles.width)
+                tiles.prefetch(index, *buffers)
+                s = 1 / (mean * self.alpha + self.k).apply("sqrt").apply("sqrt")
+                (y + index).store((x + index).load(tiles.width) * (s * s * s), tiles.width)
+                if with_s:
+                    (kept[0] + index).store(s, tiles.width)
 
-        return tiles.kernel("lrn", 1, 2, body, 1)
+        return tiles.kernel("lrn", 1, 1 + with_s, body, 1)
 
     def backward(self, target: Target) -> Kernel:
-        """Give the kernel from `x`, `d` and the cotangent `g` to the gradient."""
+        """Give the kernel from `x`, `s` and the cotangent `g` to the gradient."""
         tiles = _Tiles(self, target.lanes)
 
         def body(code: Code, plane: Index, down: Index, across: Index, scratch: Pointer, *buffers: Pointer) -> None:
-            (x, d, g, d_x), direct = buffers, scratch + tiles.floats
+            (x, roots, g, d_x), direct = buffers, scratch + tiles.floats
             tile = plane, down, across, self.size // 2
-            for place, load, inside in tiles.with_borders(code, *tile):
-                power, inverse = _powers(load(d))
-                (direct + place).store(share := load(g) * power)
-                (scratch + place).store(inside.pick(share * load(x) * inverse, 0))
+            for place, load in tiles.with_borders(code, *tile):
+                cube = (s := load(roots)) * s * s
+                (direct + place).store(share := load(g) * cube)
+                (scratch + place).store(share * load(x) * (cube * s))
             for index, centre, mean in tiles.means(code, scratch, *tile):
+                tiles.prefetch(index, *buffers)
                 through_d = (x + index).load(tiles.width) * mean * (1.5 * self.alpha)
                 (d_x + index).store((direct + centre).load() - through_d, tiles.width)
 
         return tiles.kernel("lrn_backward", 3, 1, body, 2)
-
-
-def _powers(d: Value) -> tuple[Value, Value]:
-    """Give `d^-¾` and `1 / d`."""
-    root = 1 / d.apply("sqrt")
-    return root * root.apply("sqrt"), root * root
 
 
 class _Tiles:
@@ -99,8 +97,8 @@ class _Tiles:
 
     def with_borders(
         self, code: Code, plane: Index, down: Index, across: Index, before: int
-    ) -> Iterator[tuple[Index, Callable[[Pointer], Value], Value]]:
-        """Loop over the scratch's vectors: the place of each, its loader from any array, and its lanes on the plane."""
+    ) -> Iterator[tuple[Index, Callable[[Pointer], Value]]]:
+        """Loop over the scratch's vectors: the place of each, and its loader, which gives zeros off the plane."""
         (top, left), (above, beside) = self._corner(down, across), self._borders(before)
         for i in code.range(self.height + self.window[0] - 1):
             row = code.index(top - above + i)
@@ -108,7 +106,7 @@ class _Tiles:
                 first = left - beside + vector * self.lanes
                 inside = code.lanes_within(first, row.within(self.rows).pick(self.length, 0))
                 index = (plane * self.rows + row) * self.length + first
-                yield i * self.line + vector * self.lanes, _loader(index, inside), inside
+                yield i * self.line + vector * self.lanes, _loader(index, inside)
 
     def means(
         self, code: Code, scratch: Pointer, plane: Index, down: Index, across: Index, before: int
@@ -124,6 +122,11 @@ class _Tiles:
                     total.add(sum(terms[1:], terms[0]))
                 index = (plane * self.rows + top + i) * self.length + left + start
                 yield index, (i + above) * self.line + beside + start, total.get() * (1 / math.prod(self.window))
+
+    def prefetch(self, index: Index, *arrays: Pointer) -> None:
+        """Fetch the same place in the next tile, since the loads of a tile come in one burst."""
+        for array in arrays:
+            (array + index + (self.span if self.span < self.length else self.height * self.length)).prefetch()
 
     def _corner(self, down: Index, across: Index) -> tuple[Index, Index]:
         return least(down * self.height, self.rows - self.height), least(across * self.span, self.length - self.span)

@@ -109,7 +109,7 @@ def undo_lrn(
     g, wide, d = map(_checks.widened, (cotangent, x, denominator))
     _checks.same_shape(cotangent=g, x=wide, denominator=d)
     neighbours = Neighbours.of(size, within_channel, Axes.of(wide, layout))
-    return _undo(g, wide, d, neighbours, alpha, beta).astype(dtype)
+    return _undo(g, wide, _inverse_power(d, beta), 1 / d, neighbours, alpha * beta).astype(dtype)
 
 
 def normalized(x: jax.Array, neighbours: Neighbours, alpha: float, beta: float, k: float) -> jax.Array:
@@ -125,35 +125,40 @@ def normalized(x: jax.Array, neighbours: Neighbours, alpha: float, beta: float, 
 
 @dataclasses.dataclass(frozen=True)
 class _Pass:
-    """From `x` to the output and `d`, or `backward` from `x`, `d` and a cotangent to the gradient."""
+    """From `x` to the output and any `s = d^-¼`, or `backward` from `x`, `s` and a cotangent to the gradient."""
 
     of: Normalization
-    backward: bool
+    backward: bool = False
+    with_s: bool = False
 
     def plain(self, x: jax.Array, *rest: jax.Array) -> Sequence[jax.Array]:
         neighbours = Neighbours(self.of.size, self.of.axes)
         if self.backward:
-            return [_undo(rest[1], x, rest[0], neighbours, self.of.alpha, 0.75)]
-        return _with_denominator(x, neighbours, self.of.alpha, 0.75, self.of.k)
+            s, g = rest
+            return [_undo(g, x, s**3, s**4, neighbours, self.of.alpha * 0.75)]
+        y, d = _with_denominator(x, neighbours, self.of.alpha, 0.75, self.of.k)
+        return [y, 1 / jnp.sqrt(jnp.sqrt(d))] if self.with_s else [y]
 
     def kernel(self, target: Target) -> Kernel:
-        return self.of.backward(target) if self.backward else self.of.forward(target)
+        return self.of.backward(target) if self.backward else self.of.forward(self.with_s, target)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _with_usual_power(of: Normalization, x: jax.Array) -> jax.Array:
-    return native.run(_Pass(of, backward=False), x)[0]
+    return native.run(_Pass(of), x)[0]
 
 
 @_with_usual_power.defjvp
 def _with_usual_power_jvp(of: Normalization, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    y, d = native.run(_Pass(of, backward=False), *primals)
-    return y, native.adjoint(_Pass(of, backward=True), [*primals, d], tangents)[0]
+    y, s = native.run(_Pass(of, with_s=True), *primals)
+    return y, native.adjoint(_Pass(of, backward=True), [*primals, s], tangents)[0]
 
 
-def _undo(g: jax.Array, x: jax.Array, d: jax.Array, neighbours: Neighbours, alpha: float, beta: float) -> jax.Array:
-    power = _inverse_power(d, beta)
-    return g * power - 2 * alpha * beta * x * neighbours.mean(g * (x * power / d), adjoint=True)
+def _undo(
+    g: jax.Array, x: jax.Array, power: jax.Array, inverse: jax.Array, neighbours: Neighbours, rate: float
+) -> jax.Array:
+    """Give the gradient from `d^-beta`, `1 / d` and `alpha · beta`."""
+    return g * power - 2 * rate * x * neighbours.mean(g * (x * power * inverse), adjoint=True)
 
 
 def _with_denominator(x: jax.Array, neighbours: Neighbours, alpha: float, beta: float, k: float) -> Normalized:
