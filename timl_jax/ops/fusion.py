@@ -1,4 +1,4 @@
-"""Control over what XLA's CPU backend fuses.
+"""Control over what XLA's CPU backend fuses, where no generated kernel runs.
 
 Left alone, it fuses a gather with all that leads up to it, and so computes each value once for every tap that
 reads it. It also fuses the reshape before a matrix product, and then cannot vectorise the loop.
