@@ -94,7 +94,6 @@ def gradient_digest():
     net = timl.models.separable((3, 24, 24))
     net = timl.Net(net.input_shape, [timl.layers.Conv(24, 3), timl.layers.Conv(24, 3), *net.layers[:6]])
     (params, state), x = busy_weights(net), normal(24, 3, 24, 24)
-    x[0] *= 1e-39  # every thread must treat subnormal numbers alike
     pull = jax.jit(lambda params: jax.vjp(lambda p: net.apply(p, state, x, train=True)[0], params))
     gradient = jax.jit(lambda params: (both := pull(params))[1](both[0]))
 
@@ -240,3 +239,9 @@ def test_every_transformation_agrees_with_float64(operator):
     compiled = jax.jit(transformed)
     assert kernels_in(compiled.lower(x))
     assert_close([compiled(x), jax.export.export(compiled)(x).call(x)], [expected] * 2, 2e-5)
+
+
+def test_every_thread_treats_subnormal_numbers_alike():
+    x, w = np.full((64, 8, 64, 64), 1e-39, "f"), np.full((8, 8, 1, 1), 1e30, "f")
+    conv = jax.jit(functools.partial(timl.conv2d, method="auto"))
+    assert len(np.unique([conv(x, w) for _ in range(4)])) == 1

@@ -50,9 +50,9 @@ def _of_floats(x: Value, divisor: Value) -> Value:
     if x.type == divisor.type:
         # While the quotient is a small whole number, one fused multiply-add leaves the exact rest in float32.
         rest, short = x * sign, ((size > 2.0**-100) & (size < 2.0**100)).pick(size * 2.0**20, 0)
-        quotient = (x.apply("fabs") < size).pick(0, _rounded(rest * (1 / size)))
-        distance.set(_not_negative(quotient.apply("fma", 0 - size, rest), size))
-        needs_long = (~(x.apply("fabs") < short)).any()
+        with code.when(~(needs_long := (~(x.apply("fabs") < short)).any())):
+            quotient = (x.apply("fabs") < size).pick(0, _rounded(rest * (1 / size)))
+            distance.set(_not_negative(quotient.apply("fma", 0 - size, rest), size))
     with code.when(needs_long):
         distance.set(_long_division(x.astype("double") * sign.astype("double"), size.astype("double")).astype("float"))
     # Rounding may reach the divisor itself, which is outside the range of a remainder.
