@@ -17,7 +17,7 @@ axes, places = figure.subplots(), np.arange(len(names))
 for offset, peer, values in zip((-0.2, 0.2), ("PyTorch", "plain JAX"), ratios, strict=True):
     axes.barh(places + offset, np.array(values, float) - 1, 0.4, left=1, label=f"against {peer}")
 axes.set(xscale="log", xlabel="training speed of fit over the peer's (right of 1 is faster)")
-axes.set_xticks([0.5, 1, 2, 4, 8], ["0.5", "1", "2", "4", "8"])
+axes.set_xticks([1, 2, 4, 8, 16], ["1", "2", "4", "8", "16"])
 axes.set_yticks(places, names)
 axes.minorticks_off()
 axes.invert_yaxis()
