@@ -38,8 +38,12 @@ class Operation(Hashable, Protocol):
 def takes(*arrays: jax.Array | None) -> bool:
     """Tell whether arrays may go to `run`: any floats are float32, and none is empty or explicitly sharded."""
     avals = [jax.typeof(x) for x in arrays if x is not None]
-    dtypes = all(aval.dtype in ("float32", "int32", "bool") for aval in avals)
-    return dtypes and all(math.prod(aval.shape) and not aval.sharding.mesh.explicit_axes for aval in avals)
+    return all(aval.dtype in ("float32", "int32", "bool") and _is_whole(aval) for aval in avals)
+
+
+def _is_whole(aval: Any) -> bool:
+    """Tell whether an array has elements, and is not explicitly sharded."""
+    return math.prod(aval.shape) > 0 and not aval.sharding.mesh.explicit_axes
 
 
 def run(operation: Operation, *arrays: jax.Array) -> Arrays:
@@ -64,9 +68,9 @@ def varying_alike(arrays: Arrays) -> list[jax.Array]:
 
 def target(context: Any) -> Target | None:
     """Describe the CPU, if the program that is being lowered for it may use kernels."""
-    sharded = is_partitioned(context) or any(aval.sharding.mesh.explicit_axes for aval in context.avals_in)
-    empty = not all(math.prod(aval.shape) for aval in context.avals_in)
-    return None if is_exported(context) or sharded or empty else bridge.target()
+    if is_exported(context) or is_partitioned(context) or not all(map(_is_whole, context.avals_in)):
+        return None
+    return bridge.target()
 
 
 # Each operand has `stacked` leading axes of separate calls. `fixed` is None, or makes this the operation's adjoint.
@@ -140,13 +144,11 @@ def stack(arrays: Arrays, axes: Sequence[int | None]) -> list[jax.Array]:
 
 
 def _lower_on_cpu(context: Any, *operands: Any, operation: Operation, fixed: int | None, stacked: int) -> Any:
-    cpu = target(context) if fixed is None else None
-    launch = (
-        None if cpu is None else bridge.launcher(operation.kernel(cpu).stacked(context.avals_in[0].shape[:stacked]))
-    )
-    if launch is None:
-        return mlir.lower_fun(_plain)(context, *operands, operation=operation, fixed=fixed, stacked=stacked)
-    return mlir.lower_fun(launch)(context, *operands)
+    if fixed is None and (cpu := target(context)):
+        kernel = operation.kernel(cpu).stacked(context.avals_in[0].shape[:stacked])
+        if launch := bridge.launcher(kernel):
+            return mlir.lower_fun(launch)(context, *operands)
+    return mlir.lower_fun(_plain)(context, *operands, operation=operation, fixed=fixed, stacked=stacked)
 
 
 @_native.def_impl
