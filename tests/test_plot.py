@@ -34,3 +34,9 @@ def test_confusion_filters_and_feature_maps(trained, digits):
     with refuses("cannot show layer 'dense1'"):
         timl.plot.filters(model, "dense1")
     assert "&lt;0&gt;" in dataclasses.replace(result, class_names=[f"<{n}>" for n in range(10)])._repr_html_()
+
+
+def test_the_confusion_of_very_many_classes_shares_cells():
+    labels = np.arange(21_000)
+    result = timl.Evaluation(len(labels), 0.0, 0.0, 1, 0.0, list(map(str, labels)), labels, labels[::-1])
+    np.testing.assert_allclose(timl.plot.confusion(result).axes[0].images[0].get_array(), np.eye(256)[::-1], atol=0.02)

@@ -1,8 +1,6 @@
 """`python -m timl_jax` is the `timl` command."""
 
-import sys
-
-from timl_jax.cli import main
+from timl_jax.cli import run
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run()

@@ -61,7 +61,7 @@ def within(name: str, value: Any, low: float, high: float = math.inf) -> Any:
         return jnp.where((value >= low) & (value <= high), value, jnp.nan)
     if not isinstance(value, numbers.Real | jax.Array | np.ndarray) or (hasattr(value, "shape") and value.shape):
         raise DTypeError(f"{name} must be a number, got {value!r}")
-    if not low <= float(value) <= high:
+    if not low <= (value if isinstance(value, int) else float(value)) <= high:
         bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
         raise ArgumentError(f"{name} must be {bounds}, got {value}")
     return value

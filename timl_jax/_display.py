@@ -1,11 +1,17 @@
-"""Tables for terminals and notebooks, and the progress bar."""
+"""Text for terminals and notebooks: tables, notes and the progress bar."""
 
+import contextlib
 import dataclasses
 import html
+import re
 import sys
+import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+# Controls, line breaks, overrides of the text's direction, and the stand-ins for bytes that are not UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -27,14 +33,16 @@ class Table:
             ).rstrip()
             for line in lines
         ]
-        return "\n".join([self.title, *aligned])
+        return "\n".join([printable(self.title), *aligned])
 
     def _repr_html_(self) -> str:
         def row(tag: str, cells: Sequence[str]) -> str:
             return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
         body = "".join(row("td", cells) for cells in self._cells())
-        return f"<p>{html.escape(self.title)}</p><table><thead>{row('th', self.header)}</thead>{body}</table>"
+        return (
+            f"<p>{html.escape(printable(self.title))}</p><table><thead>{row('th', self.header)}</thead>{body}</table>"
+        )
 
     def _cells(self) -> list[list[str]]:
         cells = [[_format(value) for value in row] for row in self.rows]
@@ -42,7 +50,18 @@ class Table:
 
 
 def _format(value: Any) -> str:
-    return f"{value:,}" if isinstance(value, int) else f"{value:.4f}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:.4f}"
+    return f"{value:,}" if isinstance(value, int) else printable(str(value))
+
+
+def printable(text: str) -> str:
+    r"""Spell out what a terminal would act on, so that a name stays text on one line.
+
+    >>> print(printable("caf\xe9\x1b[2J"))
+    café\x1b[2J
+    """
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def dimensions(shape: Sequence[int]) -> str:
@@ -55,10 +74,50 @@ def listing(names: Sequence[str], most: int = 12) -> str:
     return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+class _Stderr:
+    """Whatever `sys.stderr` is now. A stream that is closed or broken loses the text, and never the work."""
+
+    @property
+    def encoding(self) -> str | None:
+        return getattr(sys.stderr, "encoding", None)
+
+    def isatty(self) -> bool:
+        return bool(self._try("isatty"))
+
+    def fileno(self) -> int:
+        return sys.stderr.fileno()
+
+    def write(self, text: str) -> None:
+        self._try("write", text)
+
+    def flush(self) -> None:
+        self._try("flush")
+
+    def _try(self, method: str, *arguments: str) -> Any:
+        with contextlib.suppress(OSError, ValueError):
+            return sys.stderr and getattr(sys.stderr, method)(*arguments)
+
+
+def note(text: str) -> None:
+    """Tell the user something, as one line on stderr."""
+    print(printable(text), file=_Stderr(), flush=True)
+
+
 def progress_bar(show: bool, **options: Any) -> Any:
     """Open a tqdm bar: a widget in a notebook that has ipywidgets, and text on stderr elsewhere."""
     with warnings.catch_warnings(action="ignore"):  # tqdm warns before it falls back to text
         from tqdm.auto import tqdm
 
-    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return tqdm(disable=not show, mininterval=0.2 if watched else 10, **options)
+    terminal = _Stderr().isatty()
+    interval = 0.2 if terminal or "ipykernel" in sys.modules else 10
+    return tqdm(disable=not show, file=_Stderr(), dynamic_ncols=terminal, mininterval=interval, **options)
+
+
+@contextlib.contextmanager
+def untimed(bar: Any) -> Iterator[None]:
+    """Keep a block that happens only once out of a bar's rate, and so out of its estimate."""
+    started = time.time()
+    yield
+    if not bar.disable:
+        bar.start_t += (spent := time.time() - started)
+        bar.last_print_t += spent

@@ -1,5 +1,26 @@
 """The errors that the package raises. Each names what came and, where there is one, the cure."""
 
+import contextlib
+from collections.abc import Iterator
+
+_command_line = False
+
+
+def cure(python: str, command: str) -> str:
+    """Choose the wording that works in the interface being used: Python, or the `timl` command."""
+    return command if _command_line else python
+
+
+@contextlib.contextmanager
+def on_the_command_line() -> Iterator[None]:
+    """Have errors name the command's options, on every thread."""
+    global _command_line
+    _command_line = True
+    try:
+        yield
+    finally:
+        _command_line = False
+
 
 class TimlError(Exception):
     """The base of every error that a caller's input can cause."""

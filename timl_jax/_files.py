@@ -4,6 +4,7 @@ import contextlib
 import glob
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +20,26 @@ def as_path(path: PathLike) -> Path:
     """Return a path with `~` expanded."""
     if not isinstance(path, str | os.PathLike):
         raise DTypeError(f"expected a path, got {type(path).__name__}")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))
+
+
+def same_file(first: PathLike, second: PathLike) -> bool:
+    """Tell whether two paths lead to one file, which need not exist yet."""
+    with contextlib.suppress(OSError):
+        return as_path(first).samefile(as_path(second))
+    return _resolved(first) == _resolved(second)
+
+
+def _resolved(path: PathLike) -> Path:
+    return Path(os.path.realpath(as_path(path)))  # unlike Path.resolve, it never raises on a loop of links
+
+
+def _is_special(path: Path) -> bool:
+    """Tell whether a path is a pipe, a socket or a device, which could make a reader wait for ever."""
+    try:
+        return stat.S_IFMT(os.stat(path).st_mode) not in (stat.S_IFREG, stat.S_IFDIR)
+    except OSError:
+        return False
 
 
 @contextlib.contextmanager
@@ -27,7 +47,9 @@ def reading(path: PathLike, what: str, *corruption: type[BaseException]) -> Iter
     """Report a failure to read `path` as one line. `corruption` is what its decoder raises on a bad file."""
     failures: tuple[type[BaseException], ...] = (OSError, *corruption)
     try:
-        yield as_path(path)
+        if _is_special(resolved := as_path(path)):
+            raise FileError(f"cannot read {path}: it is a device or a pipe, not a file")
+        yield resolved
     except TimlError:
         raise
     except FileNotFoundError:
@@ -41,9 +63,15 @@ def reading(path: PathLike, what: str, *corruption: type[BaseException]) -> Iter
 
 def check_writable(path: PathLike) -> None:
     """Refuse a path that cannot be written, before the work that would fill it."""
-    target = as_path(path).resolve()
-    if target.exists() and not target.is_file():
-        raise FileError(f"cannot write {path}: it is a {'folder' if target.is_dir() else 'device or a pipe'}")
+    target = _resolved(path)
+    try:
+        mode = target.stat().st_mode
+    except FileNotFoundError:
+        mode = stat.S_IFREG
+    except OSError as error:
+        raise FileError(f"cannot write {path}: {error.strerror}") from None
+    if not stat.S_ISREG(mode):
+        raise FileError(f"cannot write {path}: it is a {'folder' if stat.S_ISDIR(mode) else 'device or a pipe'}")
     if not target.parent.is_dir():
         raise MissingFileError(f"cannot write {path}: the folder {target.parent} does not exist")
     if not os.access(target.parent, os.W_OK):
@@ -54,7 +82,7 @@ def check_writable(path: PathLike) -> None:
 def replacing(path: PathLike) -> Iterator[Path]:
     """Give a temporary path to write, and move it over `path` once it is whole and on the disk."""
     check_writable(path)
-    target = as_path(path).resolve()
+    target = _resolved(path)
     try:
         # A folder, since some writers make temporary files of their own beside the one that they are given.
         with tempfile.TemporaryDirectory(_PARTIAL, _prefix(target), target.parent) as folder:
@@ -73,7 +101,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 def remove_partial(path: PathLike) -> None:
     """Delete what a killed process left of its write to `path`."""
-    target = as_path(path).resolve()
+    target = _resolved(path)
     for leftover in target.parent.glob(f"{glob.escape(_prefix(target))}{'[!.]' * 8}{_PARTIAL}"):
         shutil.rmtree(leftover, ignore_errors=True)
 

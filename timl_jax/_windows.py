@@ -12,6 +12,8 @@ from timl_jax._errors import ArgumentError
 
 Padding = int | Sequence[int] | Sequence[Sequence[int]] | Literal["valid", "same", "full"]
 
+MAX_PADDING, MAX_GROWN_SIDE = 2**16, 2**24
+
 
 @dataclasses.dataclass(frozen=True)
 class Slide:
@@ -171,12 +173,21 @@ class Windows(NamedTuple):
                 size = slide.size
             if size < 1:
                 raise ArgumentError(f"padding {padding!r} leaves nothing of the output; use less")
+            if size > max(MAX_GROWN_SIDE, slide.count):
+                raise ArgumentError(f"the output would have a side of {size:,}, past the limit of {MAX_GROWN_SIDE:,}")
             slides.append(dataclasses.replace(slide, size=size, before=before, after=after))
         return cls(*slides)
 
 
 def _sides(padding: Padding, axis: int, slide: Slide) -> Pair:
     """Return the padding before and after one axis."""
+    sides = _unchecked_sides(padding, axis, slide)
+    if max(sides) > max(MAX_PADDING, slide.window):
+        raise ArgumentError(f"a padding of {max(sides):,} pixels is past the limit of {MAX_PADDING:,}")
+    return sides
+
+
+def _unchecked_sides(padding: Padding, axis: int, slide: Slide) -> Pair:
     if isinstance(padding, str):
         _checks.choice("padding", padding, ("valid", "same", "full"))
         same = max(slide.span - 1 - (slide.size - 1) % slide.stride, 0)

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
 from timl_jax import _checks, random
+from timl_jax._errors import ArgumentError
 
 __all__ = ["Initializer", "constant", "gaussian", "he", "uniform", "xavier"]
 
@@ -23,7 +24,11 @@ class Initializer:
     arguments: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
-        _checks.choice("the initialiser", self.kind, ("constant", "gaussian", "uniform", "xavier", "he"))
+        counts = {"constant": 1, "gaussian": 2, "uniform": 2, "xavier": 0, "he": 0}
+        _checks.choice("the initialiser", self.kind, counts)
+        numbers = isinstance(self.arguments, tuple) and all(isinstance(each, int | float) for each in self.arguments)
+        if not numbers or len(self.arguments) != counts[self.kind]:
+            raise ArgumentError(f"{self.kind} takes {counts[self.kind]} numbers, got {self.arguments!r:.100}")
 
     def __call__(self, key: PRNGKeyArray, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> jax.Array:
         """Draw weights whose first axis is the output, as in OIHW. The fan-in is the product of the rest."""

@@ -1,5 +1,6 @@
 """Pictures, on matplotlib. Each function returns its figure, which a notebook shows and `savefig` writes."""
 
+import dataclasses
 import functools
 import io
 import math
@@ -10,7 +11,7 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from timl_jax import _checks
-from timl_jax._display import listing
+from timl_jax._display import listing, printable
 from timl_jax._errors import ArgumentError
 from timl_jax._extras import require
 from timl_jax.data import Dataset
@@ -21,6 +22,8 @@ from timl_jax.train.history import History
 __all__ = ["confusion", "curves", "feature_maps", "filters", "images"]
 
 Figure = Any  # matplotlib is optional
+
+_CELLS = 256
 
 
 def curves(history: History) -> Figure:
@@ -50,7 +53,8 @@ def images(data: Dataset | ArrayLike, predictions: ArrayLike | None = None, *, c
     labelled = shown.has_classes and shown.labels.ndim == 1
 
     def name(label: int) -> str:
-        return shown.class_names[label] if shown.class_names and 0 <= label < len(shown.class_names) else str(label)
+        names = shown.class_names or ()
+        return printable(names[label]) if 0 <= label < len(names) else str(label)
 
     titles = labels = [name(label) for label in np.asarray(shown.labels)] if labelled else []
     wrong = []
@@ -70,14 +74,20 @@ def images(data: Dataset | ArrayLike, predictions: ArrayLike | None = None, *, c
 
 
 def confusion(evaluation: Evaluation) -> Figure:
-    """Show the confusion matrix, with each row shaded by its own shares."""
-    counts, names = evaluation.confusion, evaluation.class_names
-    side = min(2.2 + 0.32 * len(names), 12)
+    """Show the confusion matrix, with each row shaded by its own shares. Past 256 classes, neighbours share a cell."""
+    names, total = evaluation.class_names, len(evaluation.class_names)
+    if evaluation.labels is not None and evaluation.predictions is not None and total > _CELLS:
+        labels, predictions = (
+            each.astype(np.int64) * _CELLS // total for each in (evaluation.labels, evaluation.predictions)
+        )
+        evaluation = dataclasses.replace(evaluation, class_names=names[:_CELLS], labels=labels, predictions=predictions)
+    counts, side = evaluation.confusion, min(2.2 + 0.32 * total, 12)
     figure, shares = _figure(side, side), counts / np.maximum(counts.sum(1, keepdims=True), 1)
     axes = figure.subplots()
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, extent=(-0.5, total - 0.5, total - 0.5, -0.5))
     axes.set(xlabel="predicted", ylabel="true", title=f"accuracy {evaluation.accuracy:.2%}")
-    if len(names) <= 30:
+    if total <= 30:
+        names = list(map(printable, names))
         upright = max(map(len, names)) > 2
         axes.set_xticks(range(len(names)), names, rotation=90 * upright, parse_math=False)
         axes.set_yticks(range(len(names)), names, parse_math=False)

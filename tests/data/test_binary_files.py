@@ -255,3 +255,36 @@ def test_published_files(reference_data):
         "airplane",
         {100},
     )
+
+
+def write_pair(folder, stem, images, labels, labels_name="labels-idx1-ubyte"):
+    (folder / f"{stem}-images-idx3-ubyte").write_bytes(idx_bytes(images))
+    (folder / f"{stem}-{labels_name}").write_bytes(idx_bytes(labels))
+    return folder
+
+
+UPRIGHT = np.arange(18, dtype=np.uint8).reshape(2, 3, 3)
+
+
+@pytest.mark.parametrize(
+    ("part", "stored", "names"),
+    [("letters", [1, 26], "az"), ("balanced", [10, 46], "At"), ("byclass", [0, 61], "0z"), ("mnist", [0, 9], "09")],
+)
+def test_emnist_comes_out_upright_and_named(tmp_path, part, stored, names):
+    data = timl.data.load(write_pair(tmp_path, f"emnist-{part}-train", UPRIGHT.swapaxes(1, 2), np.uint8(stored))).train
+    assert "".join(data.class_names[label] for label in data.labels) == names and data.labels[1] == data.num_classes - 1
+    np.testing.assert_array_equal(data.images[:, 0], UPRIGHT)
+
+
+@pytest.mark.parametrize(
+    ("stem", "message"), [("emnist-train", "its part of EMNIST"), ("emnist-letters", "from 1 to 26")]
+)
+def test_emnist_that_is_not_as_published_is_refused(tmp_path, stem, message):
+    with refuses(message):
+        timl.data.load(write_pair(tmp_path, stem, UPRIGHT, np.uint8([0, 1])))
+
+
+def test_qmnist_gives_the_first_of_its_eight_columns(tmp_path):
+    labels = np.int32([[7, 4, 2578, 69, 37, 279260, 0, 0], [2, 4, 2359, 55, 32, 253328, 0, 0]])
+    data = timl.data.load(write_pair(tmp_path, "qmnist-test", UPRIGHT, labels, "labels-idx2-int")).test
+    assert data.labels.tolist() == [7, 2]

@@ -29,6 +29,13 @@ def test_split_is_seeded_stratified_and_loses_nothing(tmp_path):
     assert [np.array_equal(held.images, data.split(seed=seed)[1].images) for seed in (1, 2)] == [True, False]
 
 
+def test_exact_copies_stay_on_one_side_of_a_split():
+    numbers = np.r_[:50, :50, :10]
+    rest, held = Dataset(numbers.reshape(-1, 1, 1, 1), numbers % 2).split(0.2)
+    assert not np.isin(held.images, rest.images).any()
+    assert (len(np.unique(held.images)), len(rest) + len(held)) == (10, 110)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

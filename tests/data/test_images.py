@@ -43,8 +43,8 @@ def test_colour_formats(tmp_path, name, mode, options, tolerance):
 def test_grey_palette_alpha_and_sixteen_bits(tmp_path):
     path = tmp_path / "a.png"
     Image.fromarray(np.uint16([[0, 257, 32896, 65535]])).save(path)
-    assert read_image(path).tolist() == [[[0, 1, 128, 255]]]
-    assert read_image(path, channels=3).tolist() == [[[0, 1, 128, 255]]] * 3
+    assert read_image(path).tolist() == [[[0, 257, 32896, 65535]]]
+    assert read_image(path, channels=3, depth=8).tolist() == [[[0, 1, 128, 255]]] * 3
     palette = Image.frombytes("P", (2, 1), bytes([1, 0]))
     palette.putpalette([9, 8, 7, 200, 100, 50])
     palette.save(path)
@@ -53,23 +53,136 @@ def test_grey_palette_alpha_and_sixteen_bits(tmp_path):
     assert read_image(path).tolist() == [[[255, 0]]]
 
 
+def as_stored(picture, orientation):
+    """Give the pixels that a camera stores for an upright picture, under each EXIF orientation."""
+    across = picture.swapaxes(1, 2)
+    return [
+        *(picture, picture[..., ::-1], picture[:, ::-1, ::-1], picture[:, ::-1]),
+        *(across, across[:, ::-1], across[:, ::-1, ::-1], across[..., ::-1]),
+    ][orientation - 1]
+
+
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_orientation_is_undone(tmp_path, orientation):
-    across = PICTURE.swapaxes(1, 2)
-    stored = [
-        PICTURE,
-        PICTURE[..., ::-1],
-        PICTURE[:, ::-1, ::-1],
-        PICTURE[:, ::-1],
-        across,
-        across[:, ::-1],
-        across[:, ::-1, ::-1],
-        across[..., ::-1],
-    ]
     (exif := Image.Exif())[0x0112] = orientation
-    path = save(tmp_path / "a.jpg", stored[orientation - 1], exif=exif, quality=98, subsampling=0)
+    path = save(tmp_path / "a.jpg", as_stored(PICTURE, orientation), exif=exif, quality=98, subsampling=0)
     assert difference(read_image(path, size=(24, 32), resize=False), PICTURE) <= 4
     assert difference(read_image(path, size=(6, 4)), read_image(save(tmp_path / "b.png"), size=(6, 4))) <= 12
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize(
+    ("name", "mode", "options"),
+    [
+        ("a.tif", "RGB", {}),
+        ("a.tif", "L", {}),
+        ("a.tif", "I;16", {}),
+        ("a.tif", "RGB", {"compression": "tiff_lzw"}),
+        ("a.png", "I;16", {}),
+        ("a.webp", "RGB", {"lossless": True}),
+    ],
+)
+def test_other_formats_are_turned_once(tmp_path, orientation, name, mode, options):
+    picture = PICTURE if mode == "RGB" else PICTURE[:1] + PICTURE[1:2] // 16
+    stored = as_stored(picture, orientation).transpose(1, 2, 0).squeeze().astype("u2" if mode == "I;16" else "u1")
+    (exif := Image.Exif())[0x0112] = orientation
+    (tmp_path / "class").mkdir()
+    Image.fromarray(stored).save(path := tmp_path / "class" / name, exif=exif, **options)
+    np.testing.assert_array_equal(read_image(path, size=(24, 32), resize=False), picture)
+    np.testing.assert_array_equal(timl.data.load(tmp_path).train.images[0], picture)
+
+
+def exif_block(*entries):
+    """Encode (tag, type, count, four bytes) entries."""
+    table = b"".join(struct.pack("<HHI4s", *entry) for entry in entries)
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(entries)) + table + bytes(4)
+
+
+SIDEWAYS = (0x0112, 3, 1, b"\6")
+
+
+@pytest.mark.filterwarnings("ignore:.*(EXIF|Metadata|Truncated File Read).*")
+@pytest.mark.parametrize(
+    ("exif", "orientation"),
+    [
+        (exif_block(SIDEWAYS, (0x011A, 2, 3, b"72")), 6),
+        (exif_block((0x010F, 4, 1, b"\1"), SIDEWAYS, (0x8769, 2, 2, b"x")), 6),
+        (exif_block((0x0112, 4, 1, b"\6")), 6),
+        (exif_block((0x0112, 2, 3, b"up")), 1),
+        (exif_block((0x0112, 3, 1, b"\x63")), 1),
+        (b"Exif\0\0", 1),
+        (b"Exif\0\0" + bytes(40), 1),
+        (b"Exif\0\0II*\0\xff\xff", 1),
+    ],
+)
+def test_odd_exif_data_spoils_no_image(tmp_path, exif, orientation):
+    path = save(tmp_path / "a.jpg", as_stored(PICTURE, orientation), exif=exif, dpi=(72, 72), quality=98, subsampling=0)
+    assert difference(read_image(path), PICTURE) <= 4
+
+
+def write_deep(path, samples):
+    """Encode (channels, height, width) 16-bit samples by hand, since Pillow writes no such colour."""
+    channels, height, width = samples.shape
+    if path.suffix == ".png":
+
+        def chunk(content):
+            return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+
+        rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in samples.transpose(1, 2, 0))
+        header = b"IHDR" + struct.pack(">IIBB3x", width, height, 16, [0, 4, 2, 6][channels - 1])
+        content = b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, [header, b"IDAT" + zlib.compress(rows), b"IEND"]))
+    else:
+        pixels, zipped = samples.transpose(1, 2, 0).astype("<u2").tobytes(), path.suffix == ".tiff"
+        pixels = zlib.compress(pixels) if zipped else pixels
+        tags = {256: width, 257: height, 258: 16, 259: 8 if zipped else 1, 262: min(channels, 2), 273: 122}
+        tags |= {277: channels, 278: height, 279: len(pixels)}
+        table = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+        content = b"II*\0" + struct.pack("<IH", 8, len(tags)) + table + bytes(4) + pixels
+    path.write_bytes(content)
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.tiff"])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_twelve_bits_in_sixteen_lose_nothing(tmp_path, name, channels):
+    samples = np.random.default_rng(0).integers(0, 4096, (channels, 6, 8), np.uint16)
+    path = write_deep(tmp_path / name, samples)
+    np.testing.assert_array_equal(read_image(path), samples, strict=True)
+    np.testing.assert_array_equal(read_image(path, size=6), samples[..., 1:7], strict=True)
+    luma = np.tensordot([0.299, 0.587, 0.114] if channels == 3 else [1], samples, 1)
+    assert np.abs(read_image(path, channels=1) - luma).max() <= 0.501
+    assert np.abs(read_image(path, depth=8) - samples / 257).max() <= 1
+
+
+@pytest.mark.parametrize("channels", [2, 4])
+def test_deep_transparent_pixels_lie_on_white(tmp_path, channels):
+    samples = np.uint16([[[1000, 1000]]] * (channels - 1) + [[[65535, 0]]])
+    assert read_image(write_deep(tmp_path / "a.png", samples)).tolist() == [[[1000, 65535]]] * (channels - 1)
+
+
+@pytest.mark.parametrize("cache", [None, "cache"])
+def test_a_folder_has_the_depth_of_its_deepest_file(tmp_path, cache):
+    save(tmp_path / "set/a/1.png")
+    write_deep(tmp_path / "set/a/2.png", deep := PICTURE * np.uint16(16))
+    images = timl.data.load(tmp_path / "set", cache=cache and tmp_path / cache).train.images
+    np.testing.assert_array_equal(images, [PICTURE * np.uint16(257), deep])
+    Image.fromarray(floats := np.float32(ROWS / 7 - 1)).save(tmp_path / "set/a/3.tif")
+    np.testing.assert_array_equal(read_image(tmp_path / "set/a/3.tif"), floats[None], strict=True)
+    with refuses("3.tif has floats and .* has pixels"):
+        timl.data.load(tmp_path / "set")
+
+
+@pytest.mark.parametrize("size", [None, 8])
+def test_every_broken_file_is_named_at_once(tmp_path, size):
+    good = save(tmp_path / "a/good.png")
+    (tmp_path / "a/cut.png").write_bytes(good.read_bytes()[:60])
+    (tmp_path / "a/empty.jpg").touch()
+    (tmp_path / "a/link.png").symlink_to("nowhere")
+    os.mkfifo(tmp_path / "a/pipe.png")
+    with refuses(
+        "4 images cannot be read: .*cut.png.*empty.jpg.*link.png.*pipe.png: it is a device or a pipe", OSError
+    ):
+        timl.data.load(tmp_path, size=size)
 
 
 def test_resizing_covers_and_cuts_the_centre(tmp_path):
@@ -129,31 +242,6 @@ def test_splits_share_one_class_list_and_a_class_may_be_called_train(tmp_path):
         timl.data.load(tmp_path / "val" / "train")
 
 
-@pytest.mark.parametrize(
-    ("names", "expected"),
-    [
-        (
-            ["seg_train/seg_train/a", "seg_train/seg_train/b", "seg_test/seg_test/b", "seg_pred/seg_pred"],
-            [[0, 1], None, [1]],
-        ),
-        (["training_set/a", "training_set/b", "test_set/a", "single_prediction"], [[0, 1], None, [0]]),
-        (["train/a", "train/b", "test"], [[0, 1], None, None]),
-        (["bus", "train/steam", "train/diesel"], [[0, 1, 1], None, None]),
-        (["train/a", "dev/a"], "cannot tell the splits"),
-        (["train/a", "val/a", "valid/a"], "cannot tell the splits"),
-        (["train", "test"], "no class folders"),
-    ],
-)
-def test_split_folders_under_other_names(tmp_path, names, expected):
-    for name in names:
-        save(tmp_path / name / "1.png")
-    if isinstance(expected, str):
-        with refuses(expected):
-            timl.data.load(tmp_path)
-    else:
-        assert [each and each.labels.tolist() for each in timl.data.load(tmp_path)] == expected
-
-
 def test_mixed_sizes_and_channels(tmp_path):
     save(tmp_path / "a/1.png", mode="L")
     assert timl.data.load(tmp_path).train.image_shape == (1, 24, 32)
@@ -202,7 +290,7 @@ def test_published_jpegs(reference_data):
     ]
     assert len(pairs) > 12
     for path, expected, limit in pairs:
-        assert difference(read_image(path, channels=3), read_image(expected, channels=3)) <= limit, path
+        assert difference(read_image(path, channels=3), read_image(expected, channels=3, depth=8)) <= limit, path
     with refuses("monkey12.jpg"):
         read_image(turbo / "monkey12.jpg")
     upright = [read_image(root / "exif" / f"Landscape_{number}.jpg").astype(int) for number in range(1, 9)]

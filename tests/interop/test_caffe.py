@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import optax
 import pytest
 
 import timl_jax as timl
@@ -41,7 +42,8 @@ def caffemodel(layers):
         return varint(number << 3 | 2) + varint(len(content)) + content
 
     def blob(array):
-        return field(7, field(5, array.tobytes()) + field(7, field(1, b"".join(map(varint, array.shape)))))
+        shape = field(7, field(1, b"".join(map(varint, array.shape)))) if array.shape else b""
+        return field(7, field(5, array.tobytes()) + shape)
 
     return b"".join(field(100, field(1, name.encode()) + b"".join(map(blob, blobs))) for name, blobs in layers.items())
 
@@ -77,7 +79,10 @@ def test_without_weights_the_fillers_apply(tmp_path):
         ('type: "Power" power_param { power: 2 }', "layer 'odd' has the type 'Power'"),
         ('type: "Pooling" pooling_param { pool: STOCHASTIC kernel_size: 2 }', "layer 'odd' .*STOCHASTIC"),
         ('type: "Pooling" pooling_param { kernel_size: 1 stride: 3 }', "layer 'odd' .*above the window"),
-        ('type: "Pooling" pooling_param { kernel_size: 2 ceil_mode: false }', "not supported.*ceil_mode"),
+        ('type: "Pooling" pooling_param { kernel_size: 2 torch_pooling: true }', "not supported.*torch_pooling"),
+        ('type: "ReLU" loss_weight: 1', "layer 'odd' has a loss_weight"),
+        ('type: "Convolution" convolution_param { num_output: 1 kernel_size: 1 pad: 300000000 }', "past the limit"),
+        pytest.param("a { " * 10**4, "nested too deeply", id="nested"),
         ('type: "Softmax" softmax_param { axis: 2 }', "layer 'odd' .*axis: 2"),
         ('type: "BatchNorm" batch_norm_param { use_global_stats: false }', "use_global_stats"),
         ('type: "InnerProduct" inner_product_param { num_output: 2 transpose: true }', "transpose"),
@@ -97,12 +102,100 @@ def test_what_would_change_the_result_is_refused_by_name(tmp_path, layer, messag
         (caffemodel(BLOBS | {"conv": [normal(2, 2, 3, 3)]}), "layer 'conv' .*needs weights of shapes"),
         (caffemodel({"conv": BLOBS["conv"]}), "layer 'norm' .*has none"),
         (caffemodel(BLOBS)[:125], "truncated .*layer '(conv|norm)'"),
+        (b"\x89HDF\r\n\x1a\n", "HDF5 weights"),
     ],
-    ids=["other shapes", "other layers", "truncated"],
+    ids=["other shapes", "other layers", "truncated", "hdf5"],
 )
 def test_wrong_weights_are_refused_with_the_layers_name(tmp_path, weights, message):
     with refuses(message):
         load(tmp_path, RESIDUAL, weights)
+
+
+def layer(name, kind, bottom, extra=""):
+    return f'layer {{ name: "{name}" type: "{kind}" bottom: "{bottom}" top: "{name}" {extra} }}\n'
+
+
+def dense(name, bottom="data", outputs=3):
+    return layer(name, "InnerProduct", bottom, f"inner_product_param {{ num_output: {outputs} bias_term: false }}")
+
+
+PIXELS, DENSE = normal(4, 2, 6, 6), {name: [normal(3, 72, seed=seed) / 8] for seed, name in enumerate("abc", 1)}
+SCORES = {name: PIXELS.reshape(4, -1) @ weight.T for name, (weight,) in DENSE.items()}
+
+
+def cross_entropy(scores, labels):
+    return -np.log(reference.softmax(scores)[range(len(labels)), labels])
+
+
+@pytest.mark.parametrize(
+    ("rest", "task"),
+    [
+        ("", "features"),
+        (layer("loss", "EuclideanLoss", "a"), "regression"),
+        (layer("p", "Softmax", "a"), "classification"),
+        (layer("p", "Softmax", "a") + layer("flat", "Flatten", "p"), "classification"),
+        (layer("loss", "SoftmaxWithLoss", "a", "include { phase: TRAIN }"), "classification"),
+        (layer("p", "Softmax", "a") + layer("loss", "SoftmaxWithLoss", "a"), "classification"),
+    ],
+)
+def test_a_softmax_is_applied_once_and_only_where_caffe_has_one(tmp_path, rest, task):
+    model = load(tmp_path, HEADER + dense("a") + rest, caffemodel(DENSE))
+    assert model.task == task
+    assert_close(model.predict(PIXELS), reference.softmax(SCORES["a"]) if task == "classification" else SCORES["a"])
+    if task != "regression":
+        loss = model.evaluate(timl.data.Dataset(PIXELS, [0, 1, 2, 0])).loss
+        assert loss == pytest.approx(cross_entropy(SCORES["a"], [0, 1, 2, 0]).mean(), rel=1e-5)
+
+
+def test_flattened_maps_of_probabilities_are_left_as_they_are_and_a_task_may_be_stated(tmp_path):
+    model = load(tmp_path, HEADER + layer("p", "Softmax", "data") + layer("flat", "Flatten", "p"))
+    assert_close(model.predict(PIXELS), (np.exp(PIXELS) / np.exp(PIXELS).sum(1, keepdims=True)).reshape(4, -1))
+    stated = load(tmp_path, HEADER + dense("a"), caffemodel(DENSE), task="classification")
+    assert_close(stated.predict(PIXELS), reference.softmax(SCORES["a"]))
+
+
+def test_loss_weights_an_ignored_label_and_silence_are_honoured(tmp_path):
+    ignoring = 'bottom: "label" loss_param { ignore_label: 9 }'
+    text = (
+        HEADER + dense("a") + dense("b") + dense("c") + dense("unused", outputs=2) + layer("mute", "Silence", "unused")
+    )
+    text += layer("main", "SoftmaxWithLoss", "a", ignoring)
+    text += layer("side", "SoftmaxWithLoss", "b", f"{ignoring} loss_weight: 0.25")
+    timl.save(tmp_path / "a.timl", load(tmp_path, text, caffemodel(DENSE)))
+    model, data = timl.load(tmp_path / "a.timl"), timl.data.Dataset(PIXELS, [*SCORES["a"].argmax(1)[:3], 9])
+    expected = {name: scores if name == "c" else reference.softmax(scores) for name, scores in SCORES.items()}
+    assert_close(model.predict(PIXELS), expected)
+    loss = (cross_entropy(SCORES["a"], data.labels[:3]) + cross_entropy(SCORES["b"], data.labels[:3]) / 4).mean()
+    tuned, history = timl.fit(model, data, epochs=1, optimizer=optax.sgd(0.1), progress=False)
+    assert [model.evaluate(data).loss, *history.loss] == pytest.approx([loss] * 2, rel=1e-5) and history.accuracy == [1]
+    assert [np.array_equal(tuned.params[name]["weight"], DENSE[name][0]) for name in "abc"] == [False, False, True]
+
+
+def test_a_loss_on_a_blob_that_the_net_goes_on_from_gets_a_head(tmp_path):
+    text = HEADER + dense("a") + layer("loss", "SoftmaxWithLoss", "a") + layer("t", "TanH", "a")
+    expected = {"a/output": reference.softmax(SCORES["a"]), "t": np.tanh(SCORES["a"])}
+    assert_close(load(tmp_path, text, caffemodel(DENSE)).predict(PIXELS), expected)
+
+
+def test_the_order_of_colours_is_read_from_the_files_or_must_be_stated(tmp_path):
+    rest, weights = layer("a", "Scale", "data"), caffemodel({"a": [np.float32([1, 2, 3])]})
+    source = 'layer { type: "ImageData" top: "data" image_data_param { new_height: 1 new_width: 1 } }'
+    deploy, rgb = 'input: "data" input_shape { dim: 1 dim: 3 dim: 1 dim: 1 }', np.uint8([10, 20, 30])[:, None, None]
+    assert load(tmp_path, source + rest, weights).predict(rgb).ravel().tolist() == [30, 40, 30]
+    assert load(tmp_path, deploy + rest, weights, bgr=False).predict(rgb).ravel().tolist() == [10, 40, 90]
+    with refuses("BGR or RGB; pass bgr=True or bgr=False"):
+        load(tmp_path, deploy + rest, weights, mean=[104, 117, 123])
+
+
+def test_floored_pooling_a_shared_slope_an_input_named_twice_and_another_size(tmp_path):
+    text = 'input: "data" layer { type: "Input" top: "data" input_param { shape { dim: 1 dim: 2 dim: 6 dim: 6 } } }'
+    text += layer("pool", "Pooling", "data", "pooling_param { kernel_size: 3 stride: 2 ceil_mode: false }")
+    text += layer("a", "PReLU", "pool", "prelu_param { channel_shared: true }")
+    weights, x = caffemodel({"a": [np.array(0.5, "f")]}), -np.abs(PIXELS)
+    maxima = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (2, 3))[:, :, ::2, ::2].max((4, 5))
+    assert_close(load(tmp_path, text, weights).predict(x), maxima / 2)
+    resized = load(tmp_path, text, weights, mean=np.full((2, 6, 6), 7), input_shape=(9, 12))
+    assert (resized.raw_shape, resized.transform.mean.tolist()) == ((2, 9, 12), [7, 7])
 
 
 @pytest.mark.parametrize("prototxt", ["lenet.prototxt", "lenet_train_test.prototxt"])
@@ -120,11 +213,11 @@ def test_lenet_makes_the_mistakes_that_caffe_recorded(reference_data, prototxt):
 def test_cifar10_quick_gets_its_accuracy(reference_data):
     folder = reference_data / "caffe_models" / "cifar10_quick"
     weights = folder / "cifar10_quick_iter_5000.caffemodel"
-    model = load_caffe(folder / "cifar10_quick.prototxt", weights, mean=folder / "mean.binaryproto")
+    model = load_caffe(folder / "cifar10_quick.prototxt", weights, mean=folder / "mean.binaryproto", bgr=False)
     assert model.evaluate(timl.data.load(reference_data / "cifar10" / "test").train).accuracy == pytest.approx(
         0.75, abs=0.025
     )
-    assert load_caffe(folder / "cifar10_quick_train_test.prototxt", weights).transform == model.transform
+    assert load_caffe(folder / "cifar10_quick_train_test.prototxt", weights, bgr=False).transform == model.transform
 
 
 def test_caffes_own_layer_outputs(reference_data):
@@ -141,7 +234,7 @@ def test_caffes_own_layer_outputs(reference_data):
 @pytest.mark.parametrize(("name", "sizes"), [("det1", [2, 4]), ("det2", [2, 4]), ("det3", [2, 4, 10])])
 def test_mtcnn_runs_with_a_softmax_on_one_head_only(reference_data, name, sizes):
     path = reference_data / "caffe_models" / "mtcnn" / name
-    model = load_caffe(f"{path}.prototxt", f"{path}.caffemodel")
+    model = load_caffe(f"{path}.prototxt", f"{path}.caffemodel", bgr=False)
     x = normal(2, *model.raw_shape)
     outputs = model.predict(x)
     assert sorted(y.shape[1] for y in outputs.values()) == sizes

@@ -46,7 +46,7 @@ def test_imported_models(reference_data, tmp_path):
     assert len(weights) == 9
     for path in weights:
         prototxt = path.with_name(f"{path.stem.split('_iter')[0]}.prototxt")
-        assert_exports(timl.interop.load_caffe(prototxt, path, mean=128, scale=1 / 128), tmp_path / "a.onnx")
+        assert_exports(timl.interop.load_caffe(prototxt, path, mean=128, scale=1 / 128, bgr=True), tmp_path / "a.onnx")
 
 
 def test_a_users_layer_is_refused_by_name(tmp_path):

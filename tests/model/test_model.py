@@ -1,22 +1,16 @@
 import dataclasses
 import gc
-import json
-import os
 import weakref
-from pathlib import Path
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
-import safetensors.numpy
 
 import timl_jax as timl
 from tests import reference
 from tests.helpers import assert_close, normal, refuses, write_folder
-from tests.nets import Gate, busy_weights
 from timl_jax import layers as L
 from timl_jax.data import Dataset, Transform
 
@@ -39,7 +33,7 @@ def test_predict_takes_arrays_and_paths_in_any_batches(model, digits, tmp_path):
 def test_predict_matches_the_lax_convolution(batch_size):
     layers = [L.Conv(32, 3), L.Conv(32, 3, padding=1), L.Conv(32, 5), L.Conv(32, 3, groups=32), L.Conv(4, 2, groups=2)]
     net, images = timl.Net((3, 16, 16), layers), normal(35, 3, 16, 16)
-    model = timl.Model(net, *net.init(jax.random.key(0)), classifier=False)
+    model = timl.Model(net, *net.init(jax.random.key(0)), task="features")
     expected, _ = dataclasses.replace(net, conv_method="lax").apply(*model.weights, images)
     assert_close(model.predict(images, batch_size=batch_size), expected, 1e-4)
 
@@ -95,12 +89,56 @@ def test_classes_are_matched_by_name_and_an_unknown_one_is_refused(model, digits
         model.evaluate(Dataset(some.images[:2], [0, 1], ["7", "cat"]))
 
 
+def scored_by_brightness(outputs):
+    """Give a model without class names whose best class is the number of the one bright pixel."""
+    net = timl.Net((1, 1, outputs), [L.Dense(outputs, bias=False)])
+    return timl.Model(net, {"dense1": {"weight": np.eye(outputs, dtype="f")}})
+
+
+def by_name(names, pixels, outputs=12):
+    """Give what the folder reader would: one image a class, numbered in the order of the names."""
+    images = 255 * np.eye(outputs, dtype=np.uint8)[list(pixels), None, None]
+    return Dataset(images, [sorted(names).index(name) for name in names], sorted(names))
+
+
+@pytest.mark.parametrize(("form", "numbers"), [("{}", range(12)), ("{:03}", range(12)), ("{}", [2, 10, 11])])
+def test_numbered_classes_are_the_outputs_of_a_model_without_names(form, numbers):
+    model, data = scored_by_brightness(12), by_name([form.format(n) for n in numbers], numbers)
+    assert model.evaluate(data).accuracy == 1
+    tuned, history = timl.fit(model, data, epochs=1, learning_rate=0, progress=False)
+    assert history.accuracy == [1] and int(tuned.class_names[10]) == 10
+
+
+@pytest.mark.parametrize("names", [[str(n + 1) for n in range(12)], [f"class{n}" for n in range(12)], ["cat", "dog"]])
+def test_classes_that_match_no_outputs_for_certain_are_refused(names):
+    with refuses("not certain which of its 12 outputs.*class_names="):
+        scored_by_brightness(12).evaluate(by_name(names, range(len(names))))
+
+
+def test_names_match_but_for_case_and_separators_unless_two_would():
+    model = dataclasses.replace(scored_by_brightness(3), class_names=["Sea_lion", "a", "A"])
+    assert model.evaluate(by_name(["sea lion", "A"], [0, 2], 3)).accuracy == 1
+    with refuses("does not know the classes ' a'"):
+        model.evaluate(by_name([" a"], [1], 3))
+
+
+def test_all_unreadable_files_are_named_at_once(model, tmp_path):
+    for name in "abc":
+        (tmp_path / f"{name}.png").write_bytes(b"no image")
+    with refuses("3 images cannot be read: .*a.png.*b.png.*c.png", OSError):
+        model.predict(sorted(tmp_path.iterdir()), batch_size=2)
+
+
 def test_the_wrong_range_or_layout_is_refused_with_the_cure(model, digits):
     images = digits.test.images
     with refuses("multiply them by 255"):
         model.predict(images / 255)
     with refuses("multiply them by 255"):
         model.evaluate(Dataset(images / 255, digits.test.labels))
+    with refuses(r"one channels-last \(HWC\) image.*\(2, 0, 1\)"):
+        model.predict(images[0].transpose(1, 2, 0))
+    with refuses(r"one grey image.*image\[None\]"):
+        model.predict(images[0, 0])
     with refuses("channels-last"):
         model.predict(images.transpose(0, 2, 3, 1))
     with refuses("divide them by 255"):
@@ -123,97 +161,3 @@ def test_a_new_head_keeps_the_rest(model):
     assert tuned.net.output_shape == (2,) and tuned.transform == model.transform
     chex.assert_trees_all_equal((tuned.params["conv1"], tuned.state), (model.params["conv1"], model.state))
     assert "&lt;cat&gt;" in tuned._repr_html_()
-
-
-def test_a_saved_model_is_the_same_model(model, tmp_path):
-    timl.save(tmp_path / "a.timl", model)
-    loaded = timl.load(tmp_path / "a.timl", device_id="cpu:2")
-    assert jax.tree.structure(loaded) == jax.tree.structure(model)
-    chex.assert_trees_all_equal(*jax.device_get((loaded, model)))
-    assert jax.tree.leaves(loaded)[0].devices() == {jax.devices("cpu")[2]}
-
-
-def test_saving_keeps_permissions_and_replaces_only_files(model, tmp_path):
-    (tmp_path / "plain").touch()
-    timl.save(path := tmp_path / "a.timl", model)
-    assert path.stat().st_mode == (tmp_path / "plain").stat().st_mode
-    path.chmod(0o640)
-    timl.save(path, model)
-    assert path.stat().st_mode & 0o777 == 0o640
-    os.mkfifo(tmp_path / "pipe")
-    with refuses("a device or a pipe", OSError):
-        timl.save(tmp_path / "pipe", model)
-
-
-def test_bfloat16_transposed_arrays_odd_names_and_a_users_layer_round_trip(tmp_path):
-    net = timl.Net((1, 3, 3), [L.Conv(2, 1, name="a/b"), Gate(2.0, name="a"), L.Dense(4, name="é.%")])
-    params, state = busy_weights(net)
-    params = jax.tree.map(lambda leaf: np.asfortranarray(leaf.astype(jnp.bfloat16)), params)
-    timl.save(tmp_path / "a.timl", timl.Model(net, params, state))
-    loaded = timl.load(tmp_path / "a.timl")
-    assert loaded.net == net
-    chex.assert_trees_all_equal(loaded.weights, (params, state), strict=False)
-    chex.assert_trees_all_equal_dtypes(loaded.params, params)
-
-
-def test_the_three_levels(model, digits, tmp_path):
-    path, optimizer = tmp_path / "a.timl", optax.adam(1e-3)
-    timl.save(path, model, level="structure")
-    assert (timl.load(path).net, timl.load(path).class_names) == (model.net, model.class_names)
-    with refuses("structure only"):
-        timl.load(path).predict(digits.test)
-    with refuses("no training state"):
-        timl.load_train_state(path, optimizer)
-    step, batch = jax.jit(timl.make_train_step(model.net, optimizer)), (digits.test.images[:4], digits.test.labels[:4])
-    state, _ = step(timl.TrainState.create(*model.weights, optimizer, jax.random.key(3)), *batch)
-    timl.save(path, model, level="state", train_state=state)
-    restored = timl.load_train_state(path, optimizer)
-    assert restored.key == state.key
-    chex.assert_trees_all_equal(step(restored, *batch)[0][:4], step(state, *batch)[0][:4])
-    chex.assert_trees_all_equal(timl.load(path).params, state.params)
-    with refuses("another optimiser"):
-        timl.load_train_state(path, optax.sgd(0.1, 0.9))
-
-
-def rewrite(path, change):
-    with safetensors.safe_open(path, "numpy") as file:
-        header = json.loads(file.metadata()["timl_jax"])
-    tensors = safetensors.numpy.load_file(path)
-    change(header, tensors)
-    safetensors.numpy.save_file(tensors, path, {"timl_jax": json.dumps(header)})
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda path: path.write_bytes(path.read_bytes()[:-9]), "is truncated"),
-        (lambda path: path.write_bytes(b""), "is truncated"),
-        (lambda path: path.write_bytes(path.read_bytes()[:-4] + b"\1\2\3\4"), "checksum"),
-        (lambda path: safetensors.numpy.save_file({"a": np.ones(1)}, path), "not a timl-jax model"),
-        (lambda path: rewrite(path, lambda header, _: header.update(format=99)), "format 99, newer"),
-        (lambda path: rewrite(path, lambda header, _: header.pop("transform")), "corrupt header"),
-        (lambda path: rewrite(path, lambda header, _: header["net"]["layers"][0].update(type="os.system")), "unknown"),
-        (
-            lambda path: rewrite(path, lambda _, tensors: tensors.pop("state/batchnorm1/mean")),
-            "lacks state/batchnorm1/mean",
-        ),
-        (
-            lambda path: rewrite(path, lambda _, tensors: tensors.update({"params/dense1/bias": np.ones(3)})),
-            "dense1/bias with shape",
-        ),
-        (lambda path: path.unlink(), "does not exist"),
-    ],
-)
-def test_a_damaged_file_is_refused_by_name(model, tmp_path, damage, message):
-    timl.save(path := tmp_path / "mine.timl", model)
-    damage(path)
-    with refuses(f"mine.timl.*{message}", OSError):
-        timl.load(path)
-
-
-def test_a_file_of_format_1_opens_whole(digits):
-    path = Path(__file__).with_name("format_1.timl")
-    model, state = timl.load(path), timl.load_train_state(path, optax.adam(0.01))
-    recorded = json.loads(path.with_suffix(".json").read_text())
-    assert_close(model.predict(digits.test.images[:2]), [np.array(recorded["probabilities"])])
-    assert (int(state.step), model.class_names, model.held_out.seed) == (recorded["step"], digits.test.class_names, 5)

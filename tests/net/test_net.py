@@ -1,4 +1,5 @@
 import dataclasses
+import json
 
 import chex
 import jax
@@ -181,3 +182,38 @@ def test_memory_is_ordered_as_the_allocator_levels(net):
         net.shapes[layer.name] for layer in net.layers if not isinstance(layer, L.Relu | L.Dropout | L.BatchNorm)
     ]
     assert testing >= 4 * 32 * sum(map(np.prod, feature_maps))
+
+
+@pytest.mark.parametrize("wrong", [None, "x", [[]], {}, [None, None], 1e400, {"kind": "constant"}, 10**400])
+def test_a_wrong_value_anywhere_in_the_json_is_one_line(wrong):
+    net = every_layer()
+    whole = json.loads(net.to_json())
+    for place, entry in [(None, whole), *enumerate(whole["layers"])]:
+        for key in entry:
+            fields = json.loads(net.to_json())
+            (fields if place is None else fields["layers"][place])[key] = wrong
+            if (key, wrong) not in [("stride", None), ("name", "x")] and (key, wrong) != ("stride", 10**400):
+                with refuses("."):
+                    timl.Net.from_json(json.dumps(fields))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        L.Conv(1, 3, padding=300_000_000, stride=300_000_000),
+        L.Conv(1, 3, padding="same", dilation=300_000_000),
+        L.Conv(1, 3, padding=60_000),
+        L.ConvTranspose(1, 3, stride=300_000_000),
+        L.Upsample(10**6),
+        L.LRN(10**9),
+    ],
+)
+def test_a_size_past_the_limits_is_refused_at_once(layer):
+    with refuses("past the limit|between 1 and"):
+        timl.Net((1, 8, 8), [layer])
+
+
+@pytest.mark.parametrize("depth", [100, 900, 10**5])
+def test_deep_nesting_is_one_line(depth):
+    with refuses("nested|not a net's JSON"):
+        timl.Net.from_json(f'{{"input_shape": {"[" * depth}{"]" * depth}, "layers": []}}')

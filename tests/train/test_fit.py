@@ -1,4 +1,9 @@
 import dataclasses
+import io
+import multiprocessing
+import re
+import sys
+import time
 
 import chex
 import jax
@@ -9,10 +14,11 @@ import pytest
 
 import timl_jax as timl
 from tests import reference
-from tests.helpers import assert_close, compilations, normal, refuses, tiny_net
+from tests.helpers import assert_close, compilations, cpu_mesh, normal, refuses, tiny_net
 from tests.nets import Gate
 from timl_jax import layers as L
 from timl_jax.data import Dataset, Transform
+from timl_jax.train import run
 
 LINEAR = timl.Net((1, 8, 8), [L.Dense(10)])
 STILL = optax.sgd(0.0)
@@ -75,8 +81,8 @@ def test_a_final_softmax_is_not_applied_twice(digits):
 @jax.numpy_rank_promotion("allow")
 def test_a_column_of_outputs_is_never_broadcast_against_flat_targets(digits):
     net, data = timl.Net((1, 8, 8), [L.Dense(1)]), Dataset(digits.train.images[:64], normal(64))
-    with refuses(r"outputs \(8, 1\) need"):
-        fit(net, data)
+    model, history = fit(net, data, optimizer=STILL)
+    assert history.loss[0] == pytest.approx(((model.predict(data)[:, 0] - data.labels) ** 2).mean() / 2, rel=1e-5)
     model, history = fit(net, data, optimizer=STILL, cost=lambda outputs, targets: ((outputs - targets) ** 2).mean(-1))
     assert history.loss[0] == pytest.approx(((model.predict(data)[:, 0] - data.labels) ** 2).mean(), rel=1e-5)
     with refuses("one value an example"):
@@ -174,6 +180,93 @@ def test_any_re_iterable_of_batches_trains(digits):
         fit(LINEAR, [*Loader(), (digits.train.images[:1], [10])])
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_loader_may_fork_workers(digits):
+    exits = []
+
+    class Loader:
+        def __iter__(self):
+            for start in range(0, 2600, 10):  # three blocks, so that the later workers start on the reading thread
+                if start % 1300 == 0:
+                    (worker := multiprocessing.get_context("fork").Process()).start()
+                    worker.join()
+                    exits.append(worker.exitcode)
+                yield digits.train.images[start // 2 :][:5], digits.train.labels[start // 2 :][:5]
+
+    model, _ = fit(LINEAR, Loader())
+    assert exits == [0] * 6 and len(model.trained_on.digests) == 1300
+
+
+@pytest.mark.parametrize("options", [{}, {"device_id": ["cpu:0", "cpu:1"]}, {"keep_best": True}])
+def test_batch_statistics_fit_the_returned_weights(digits, options):
+    net = timl.Net((1, 8, 8), [L.Conv(4, 3), L.Dropout(0.5, name="before"), L.BatchNorm(), L.Relu(), L.Dense(10)])
+    data = digits.train[:101]
+    model, history = fit(net, data, batch_size=20, optimizer=optax.adam(0.05), validation=digits.test, **options)
+    x = np.asarray(model.net.activations(*model.weights, model.transform(data.images))["before"], np.float64)
+    assert_close(model.state["batchnorm1"], {"mean": x.mean((0, 2, 3)), "variance": x.var((0, 2, 3), ddof=1)}, 1e-4)
+    assert history.validation_accuracy[(history.best_epoch or 2) - 1] == model.evaluate(digits.test).accuracy
+
+
+@pytest.mark.parametrize("constant", [0.1, 0.7, -1234.567, 0])
+def test_a_constant_channel_is_not_scaled(constant):
+    images = np.stack([normal(300, 5, 5, dtype=float) * 1e-9, np.full((300, 5, 5), constant)], 1)
+    model, _ = fit(timl.Net((2, 5, 5), [L.Dense(2)]), Dataset(images, np.arange(300) % 2), epochs=1)
+    assert model.transform.scale == pytest.approx([1e9, 1], rel=0.05)
+
+
+def test_a_broken_stderr_costs_no_run(digits, monkeypatch):
+    (closed := io.StringIO()).close()
+    for stream in (closed, None):
+        monkeypatch.setattr(sys, "stderr", stream)
+        assert len(fit(LINEAR, digits.train, progress=True)[1]) == 2
+
+
+def test_the_estimate_leaves_compiling_out(digits, monkeypatch, capsys):
+    monkeypatch.setattr(run, "_release_freed_memory", lambda: clock.append(clock[-1] + 3600))
+    clock, now = [0], time.time
+    monkeypatch.setattr(time, "time", lambda: now() + clock[-1])
+    monkeypatch.setattr("tqdm.std.time", time.time)
+    fit(LINEAR, digits.train, progress=True)
+    assert len(clock) == 2 and set(re.findall(r"<(\d+):\d\d", capsys.readouterr().err)) == {"00"}
+
+
+def on_four(mapping, step, state, *batch):
+    """Take a step on four devices, and give each one's copy of the result."""
+    split = [each.reshape(4, -1, *each.shape[1:]) for each in batch]
+    copies = jax.tree.map(lambda leaf: jnp.stack([leaf] * 4), state)
+    if mapping == "vmap":
+        return jax.jit(jax.vmap(step, (None, 0, 0, 0), axis_name="i"))(state, *split)
+    if mapping == "pmap":
+        return jax.pmap(step, "i", devices=jax.devices("cpu"))(copies, *split)
+
+    def stacked(state, *batch):
+        state = jax.tree.map(lambda leaf: leaf[0], state) if mapping == "copies" else state
+        return jax.tree.map(lambda leaf: leaf[None], step(state, *batch))
+
+    specs = (jax.P("i") if mapping == "copies" else jax.P(), *[jax.P("i")] * 3)
+    options = {"mesh": cpu_mesh("i", jax.sharding.AxisType.Auto), "check_vma": mapping != "unchecked"}
+    mapped = jax.shard_map(stacked, in_specs=specs, out_specs=jax.P("i"), **options)
+    return jax.jit(mapped)(copies if mapping == "copies" else state, *batch)
+
+
+@pytest.mark.parametrize(
+    ("mapping", "optimizer"),
+    [
+        *((mapping, optax.sgd(0.1)) for mapping in ("vmap", "pmap", "shard_map", "unchecked", "copies")),
+        ("vmap", optax.lbfgs()),
+    ],
+)
+def test_every_mapping_gives_the_weights_of_one_device(digits, mapping, optimizer):
+    net = timl.Net((1, 8, 8), [L.Conv(2, 3), L.BatchNorm(), L.Dropout(0.1), L.Dense(10)])
+    batch = digits.train.images[:16] / np.float32(255), digits.train.labels[:16], np.arange(16) < 11
+    with jax.default_device(jax.devices("cpu")[0]):
+        state = timl.TrainState.create(*net.init(jax.random.key(0)), optimizer, jax.random.key(1))
+        expected, metrics = jax.jit(timl.make_train_step(net, optimizer))(state, *batch)
+        found, each = on_four(mapping, timl.make_train_step(net, optimizer, axis_name="i"), state, *batch)
+    for one, four in zip(jax.tree.leaves((expected[:2], metrics)), jax.tree.leaves((found[:2], each)), strict=True):
+        np.testing.assert_allclose(four, np.stack([one] * 4), rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
@@ -181,6 +274,7 @@ def test_any_re_iterable_of_batches_trains(digits):
         (lambda d: Dataset(d.images, d.labels - 1), {}, "but one is -1"),
         (lambda d: Dataset(d.images[..., :7], d.labels), {}, r"takes images of shape \(1, 8, 8\)"),
         (lambda d: Dataset(d.images.transpose(0, 2, 3, 1), d.labels), {}, "channels-last"),
+        (lambda d: Dataset(d.images, d.labels * 0, ["cat"]), {}, "only one class, 'cat'"),
         (lambda d: d[:0], {}, "empty"),
         (lambda d: (d.images, d.labels), {}, r"Dataset\(images, labels\)"),
         (lambda d: d, {"device_id": 9}, "no device 9"),

@@ -63,7 +63,8 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["alone", "cache", "killed"]
 
 
-def test_ctrl_c_inside_a_call_returns_the_run_and_checkpoints_it(tmp_path, monkeypatch, undisturbed):
+@pytest.mark.parametrize("at_a_prompt", [True, False])
+def test_ctrl_c_is_checkpointed_and_returns_only_at_a_prompt(tmp_path, monkeypatch, undisturbed, at_a_prompt):
     path, run_steps = tmp_path / "checkpoint", run.run_steps
 
     def interrupted(*arguments):
@@ -77,8 +78,14 @@ def test_ctrl_c_inside_a_call_returns_the_run_and_checkpoints_it(tmp_path, monke
     with monkeypatch.context() as patch:
         patch.setattr(run, "run_steps", interrupted)
         patch.setattr(run, "_CALL_SECONDS", 0)
-        _, history = train(checkpoint=path)
-    assert history.interrupted and len(history.step_loss) == timl.load_train_state(path, OPTIMIZER).step == 10
+        if at_a_prompt:
+            patch.setattr(sys, "ps1", ">>> ", raising=False)
+            _, history = train(checkpoint=path)
+            assert history.interrupted and len(history.step_loss) == 10
+        else:
+            with pytest.raises(KeyboardInterrupt):
+                train(checkpoint=path)
+    assert timl.load_train_state(path, OPTIMIZER).step == 10
     with refuses("unfinished run, 1 of 3 epochs.*resume=True.*overwrite=True"):
         train(checkpoint=path)
     with refuses("its seed was 0, and is now 1"):
@@ -86,6 +93,33 @@ def test_ctrl_c_inside_a_call_returns_the_run_and_checkpoints_it(tmp_path, monke
     model, history = train(checkpoint=path, resume=True)
     chex.assert_trees_all_equal(model, undisturbed[0])
     assert vars(history) | {"seconds": 0} == vars(undisturbed[1]) | {"seconds": 0}
+
+
+INTERRUPTED_WHILE_COMPILING = """
+import os, signal, sys, threading, jax, timl_jax as timl
+from timl_jax.cli import run
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+compile = jax.stages.Lowered.compile
+
+def interrupted(lowered):
+    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+    return compile(lowered)
+
+jax.stages.Lowered.compile = interrupted
+if sys.argv[1] == "train":
+    run()
+data = timl.data.load("digits").train
+timl.save(sys.argv[-1], timl.fit(timl.models.small((1, 8, 8)), data)[0])
+"""
+
+
+@pytest.mark.parametrize(("words", "status"), [(["train", "digits", "--out"], 130), ([], -signal.SIGINT)])
+def test_ctrl_c_while_compiling_exits_as_interrupted_and_replaces_nothing(tmp_path, words, status):
+    (out := tmp_path / "good.timl").write_bytes(b"a good model")
+    result = subprocess.run([sys.executable, "-c", INTERRUPTED_WHILE_COMPILING, *words, out], capture_output=True)
+    assert result.returncode == status, result.stderr
+    assert out.read_bytes() == b"a good model" and list(tmp_path.iterdir()) == [out]
 
 
 def test_overwrite_starts_afresh_and_a_saved_model_is_not_taken_for_a_checkpoint(tmp_path, undisturbed):

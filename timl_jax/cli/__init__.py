@@ -6,27 +6,63 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
-from timl_jax._errors import TimlError
+import jax
+
+from timl_jax._display import note, printable
+from timl_jax._errors import TimlError, on_the_command_line
 from timl_jax.cli._parser import parser
+
+_INTERRUPTED = 130
+
+
+def run() -> NoReturn:
+    """Be the `timl` process."""
+    # The next file to be opened would take the number of a closed stream, and then get what is printed there.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+    status = main()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again as it exits, and change the status
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    if status == _INTERRUPTED:
+        os._exit(status)  # a compilation may be under way, which a normal exit waits for or crashes
+    sys.exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status. A user's mistake is one line on stderr."""
     arguments = parser().parse_args(argv)
     try:
-        with _stdout_to_stderr():
-            fields, text = arguments.run(arguments)
-    except TimlError as error:
-        print(f"timl: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        with on_the_command_line(), _stdout_to_stderr():
+            fields, lines = arguments.run(arguments)
+        _print(json.dumps(_finite(fields)) if arguments.json else lines)
+    except (TimlError, OSError) as error:
+        note(f"timl: {error}")
+        return 1
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        note("timl: out of memory; use a smaller net, smaller images or smaller batches")
         return 1
     except KeyboardInterrupt as interrupt:
-        print(f"timl: {interrupt if interrupt.args else 'interrupted'}", file=sys.stderr)
-        return 130
+        note(f"timl: {interrupt if interrupt.args else 'interrupted'}")
+        return _INTERRUPTED
+    for failure in fields.get("errors", ()):
+        note(f"timl: {failure['error']}")
+    return 1 if fields.get("errors") else 0
+
+
+def _print(text: str) -> None:
+    """Print a result, whose own line breaks and tabs are the only control characters in it."""
+    safe = "\n".join("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     with contextlib.suppress(BrokenPipeError):
-        print(json.dumps(_finite(fields)) if arguments.json else text, flush=True)
-    return 0
+        print(safe.encode(encoding, "backslashreplace").decode(encoding), end="\n" * bool(text), flush=True)
 
 
 def _finite(value: Any) -> Any:

@@ -4,16 +4,19 @@ import argparse
 from typing import Any, NoReturn
 
 from timl_jax import models
+from timl_jax._display import printable
+from timl_jax._tasks import TASKS
 from timl_jax.cli import _commands, _train
 from timl_jax.data._named import NAMES
 
 _DATA = f"a folder of classes, of IDX or of CIFAR files, a CIFAR archive, or a name: {', '.join(NAMES)}"
 _NET = f"a saved model, a net's JSON, a prototxt, ResNet weights (.safetensors), or a name: {', '.join(models.BY_NAME)}"
+_CLUSTER = "train as one of COUNT processes; HOST is process 0's own address on a network that the others reach"
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+        self.exit(2, f"{self.prog}: {printable(message)} (see {self.prog} --help)\n")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -45,12 +48,12 @@ def parser() -> argparse.ArgumentParser:
     add("--overwrite", action="store_true", help="discard an unfinished run's checkpoint")
     add("--plot", metavar="FILE", help="write the learning curves as a picture")
     add("--device", default="0", metavar="ID", help="an id from `timl devices`, several with commas, or all")
-    add("--cluster", nargs=3, metavar=("HOST:PORT", "COUNT", "INDEX"), help="train as one of COUNT processes")
+    add("--cluster", nargs=3, metavar=("HOST:PORT", "COUNT", "INDEX"), help=_CLUSTER)
 
     add = evaluate = command("eval", _commands.evaluate, "score a model on data that it was not trained on")
     add("model", help="a saved model")
     add("data", help=_DATA)
-    add("--all", action="store_true", help="score all of a folder, even the part that was trained on")
+    add("--all", action="store_true", help="also score the images that the model was trained on")
 
     add = predict = command("predict", _commands.predict, "name the class of each image")
     add("model", help="a saved model")
@@ -63,6 +66,9 @@ def parser() -> argparse.ArgumentParser:
     add("input", help=_NET)
     add("output", help="an .onnx file, a net's .json, or otherwise a model file")
     add("--weights", metavar="FILE", help="a caffemodel, or a safetensors file")
+    add("--size", type=int, nargs="+", metavar="N", help="the input size of a prototxt or a named net")
+    add("--class-names", nargs="+", metavar="NAME", help="name the outputs, in order")
+    add("--task", choices=TASKS, help="say what the outputs mean")
 
     command("devices", _commands.devices, "list the devices")
 
@@ -70,8 +76,10 @@ def parser() -> argparse.ArgumentParser:
         add("--device", default="0", metavar="ID", help="an id from `timl devices`")
     for add in (train, evaluate):
         add("--cache", metavar="FOLDER", help="keep decoded images here, memory-mapped")
+        add("--classes", choices=("outer", "inner", "both"), help="which folders of DATA/a/b/image are the classes")
     for add in (train, convert):
         add("--mean", nargs="+", metavar="M", help="for Caffe weights: mean.binaryproto, or one number a channel")
         add("--scale", type=float, default=1.0, help="for Caffe weights: the factor after the mean")
-        add("--bgr", action="store_true", help="for Caffe weights: the net was trained on BGR")
+        add("--bgr", action="store_true", default=None, help="for Caffe weights: the net was trained on BGR")
+        add("--rgb", action="store_false", default=None, dest="bgr", help="for Caffe weights: it was trained on RGB")
     return top

@@ -1,22 +1,24 @@
 """The `train` command."""
 
 import dataclasses
-import sys
 from argparse import Namespace
 
 import jax
 import jax.numpy as jnp
 
 from timl_jax import _checks, data, models, plot
+from timl_jax._display import note, printable
 from timl_jax._errors import ArgumentError
 from timl_jax._extras import require
-from timl_jax._files import as_path, check_writable, replacing
-from timl_jax.cli._commands import Result, load_for, scores
-from timl_jax.cli._sources import open_source
+from timl_jax._files import as_path, replacing
+from timl_jax.cli._scoring import Result, hold_out, load_for, scores, unseen
+from timl_jax.cli._sources import check_outputs, check_size, open_source, size_of
 from timl_jax.data import Dataset, Splits, Transform
+from timl_jax.data._classes import matches
+from timl_jax.data._digests import image_digests
 from timl_jax.model.file import save
-from timl_jax.model.held_out import HeldOut
 from timl_jax.model.model import Model
+from timl_jax.net.call import check_images
 from timl_jax.net.net import Net
 from timl_jax.train.fit import fit
 from timl_jax.train.sharding import Placement
@@ -27,40 +29,34 @@ def train(arguments: Namespace) -> Result:
     if arguments.cluster:
         _join(*arguments.cluster)
     device_id = "all" if arguments.device == "all" else arguments.device.split(",")
-    _check_early(arguments, device_id)
-    model, (dataset, validation, test) = _model_and_data(arguments)
-    part, scored, record = "test" if test else "validation", test or validation, None
-    assert dataset is not None
-    if scored is None:
-        # A model that is trained further keeps its split, or it would be scored on images that it has seen.
-        seed = model.held_out.seed if model.held_out else arguments.seed
-        dataset, scored, record = HeldOut.split(dataset, seed=seed)
-        part = "held-out"
-        print(f"no test split: holding out {len(scored):,} images, a seeded, stratified fifth", file=sys.stderr)
-    model.check_images(scored.images)
-    print(f"training {model.net!r} on {dataset!r}", file=sys.stderr)
     checkpoint = arguments.out and f"{arguments.out}.checkpoint"
-    model, history = fit(
-        dataclasses.replace(model, held_out=record),
-        dataset,
-        validation=validation,
-        keep_best=validation is not None,
-        epochs=arguments.epochs,
-        batch_size=arguments.batch_size,
-        learning_rate=arguments.learning_rate,
-        transform=_augmentation(arguments, model),
-        freeze=arguments.freeze,
-        compute_dtype=jnp.bfloat16 if arguments.bfloat16 else None,
-        seed=arguments.seed,
-        checkpoint=checkpoint,
-        resume=arguments.resume,
-        overwrite=arguments.overwrite,
-        device_id=device_id,
-    )
-    if history.interrupted:
-        raise KeyboardInterrupt(
-            "run it again with --resume to continue" if checkpoint else "without --out, nothing is saved"
+    _check_early(arguments, device_id, checkpoint)
+    model, splits = _model_and_data(arguments)
+    model, dataset, validation, (scored, part) = _parts(model, splits, arguments.seed)
+    note(f"training {model.net!r} on {dataset!r}")
+    try:
+        model, history = fit(
+            model,
+            dataset,
+            validation=validation,
+            keep_best=validation is not None,
+            epochs=arguments.epochs,
+            batch_size=arguments.batch_size,
+            learning_rate=arguments.learning_rate,
+            transform=_augmentation(arguments, model),
+            freeze=arguments.freeze,
+            compute_dtype=jnp.bfloat16 if arguments.bfloat16 else None,
+            seed=arguments.seed,
+            checkpoint=checkpoint,
+            resume=arguments.resume,
+            overwrite=arguments.overwrite,
+            device_id=device_id,
         )
+        if history.interrupted:
+            raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        advice = "run it again with --resume to continue" if checkpoint else "without --out, nothing is saved"
+        raise KeyboardInterrupt(advice) from None
     if arguments.out and jax.process_index() == 0:
         save(arguments.out, model)
         as_path(checkpoint).unlink(missing_ok=True)
@@ -70,13 +66,33 @@ def train(arguments: Namespace) -> Result:
     fields, text = scores(model.evaluate(scored), part)
     figures = {name: value for name, value in vars(history).items() if name not in ("step_loss", "interrupted")}
     fields |= {"epochs": len(history), "history": figures, "out": arguments.out}
-    return fields, f"{text}\nsaved {arguments.out}" if arguments.out else text
+    return fields, f"{text}\nsaved {printable(arguments.out)}" if arguments.out else text
+
+
+def _parts(model: Model, splits: Splits, seed: int) -> tuple[Model, Dataset, Dataset | None, tuple[Dataset, str]]:
+    """Give the model, and the data to train on, to validate on and to score, with its name. No image is in two."""
+    dataset, validation, test = splits
+    assert dataset is not None
+    seen = model.trained_on
+    for each in filter(None, splits):
+        seen = seen.completed_by(each)
+        if each.image_shape != dataset.image_shape:
+            check_images(each.images.shape, dataset.image_shape, "the model")
+    model, scored, part = dataclasses.replace(model, trained_on=seen), test or validation, "test"
+    if scored is None:
+        (dataset, scored), part = hold_out(dataset, seen, seed), "held-out"
+    seen = seen.including(image_digests(dataset.images))
+    if validation is not None:
+        validation, name = unseen(validation, seen, "validation")
+        if test is None:
+            return model, dataset, validation, (validation, name)
+    return model, dataset, validation, unseen(scored, seen, part)
 
 
 def _join(address: str, count: str, index: str) -> None:
     if not (count.isdecimal() and index.isdecimal() and int(index) < int(count) and ":" in address):
         raise ArgumentError(
-            "--cluster takes the first process's HOST:PORT, the number of processes, and this one's, from 0"
+            "--cluster takes process 0's own HOST:PORT, the number of processes, and this one's, from 0"
         )
     jax.distributed.initialize(address, int(count), int(index), coordinator_bind_address=address)
 
@@ -85,14 +101,20 @@ def _picture_format(path: str) -> str:
     return as_path(path).suffix.lower().lstrip(".") or "png"
 
 
-def _check_early(arguments: Namespace, device_id: str | list[str]) -> None:
+def _check_early(arguments: Namespace, device_id: str | list[str], checkpoint: str | None) -> None:
     """Refuse now what would otherwise fail after the data is read, or after training."""
     Placement.of(device_id)
-    _checks.integer("--epochs", arguments.epochs)
+    for option, least in {"epochs": 1, "batch_size": 1, "seed": 0, "shift": 0}.items():
+        if (value := getattr(arguments, option)) is not None:
+            _checks.integer(f"--{option.replace('_', '-')}", value, least)
+    if arguments.learning_rate is not None:
+        _checks.within("--learning-rate", arguments.learning_rate, 0)
+    if arguments.resume and arguments.overwrite:
+        raise ArgumentError("pass either --resume or --overwrite, not both")
     if arguments.resume and not arguments.out:
         raise ArgumentError("--resume needs the --out of the run to continue")
-    for path in filter(None, (arguments.out, arguments.plot)):
-        check_writable(path)
+    others = {"--plot": arguments.plot, "the checkpoint": checkpoint}
+    check_outputs(arguments, arguments.net, model={"--out": arguments.out}, **others)
     if arguments.out and as_path(arguments.out).suffix.lower() == ".onnx":
         raise ArgumentError("--out writes a model file; name it .timl, and then use `timl convert` for ONNX")
     if arguments.plot:
@@ -102,19 +124,19 @@ def _check_early(arguments: Namespace, device_id: str | list[str]) -> None:
 
 def _model_and_data(arguments: Namespace) -> tuple[Model, Splits]:
     """Fit a named net or a bare prototxt to the data, and read the data to fit any other."""
-    name = arguments.net
-    size = arguments.size and _checks.pair("--size", arguments.size * 2 if len(arguments.size) == 1 else arguments.size)
+    name, size = arguments.net, size_of(arguments)
     if arguments.weights is None and name in models.BY_NAME:
-        splits = data.load(arguments.data, size=size, cache=arguments.cache)
+        splits = data.load(arguments.data, size=size, classes=arguments.classes, cache=arguments.cache)
         dataset = _training_set(splits, arguments)
         model = Model(models.BY_NAME[name](dataset.image_shape, dataset.num_classes), None)
     else:
-        source = open_source(name, arguments, size and (3, *size))
+        source = open_source(name, arguments, size)
         model = Model(source, None) if isinstance(source, Net) else source
-        splits = load_for(model, arguments)
+        # A new net takes any depth, and `fit` widens an 8-bit model. An old split knows only 8-bit images.
+        widens = model.params is None or (model.transform.pixel_max == 255 and not model.trained_on.old_split)
+        splits = load_for(model, arguments, None if widens else model.transform.pixels.file_depth)
         model = _with_classes_of(model, _training_set(splits, arguments))
-    if size not in (None, model.raw_shape[1:]):
-        raise ArgumentError(f"--size {size} cannot apply: this data or net is fixed at {model.raw_shape[1:]}")
+    check_size(arguments, model)
     return model, splits
 
 
@@ -123,18 +145,23 @@ def _training_set(splits: Splits, arguments: Namespace) -> Dataset:
         raise ArgumentError(
             f"{arguments.data} has no training split; to split its test folder for training, name that folder"
         )
+    if splits.train.num_classes == 1:
+        raise ArgumentError(
+            f"{arguments.data} has only one class, {(splits.train.class_names or '0')[0]!r}; "
+            "training needs two or more, each in a folder of its own"
+        )
     return splits.train
 
 
 def _with_classes_of(model: Model, dataset: Dataset) -> Model:
     """Keep the model's head if it knows the data's classes, and otherwise give it a new one."""
     if model.class_names and dataset.class_names:
-        known = set(dataset.class_names) <= set(model.class_names)
+        known = len(matches(dataset.class_names, model.class_names)) == dataset.num_classes
     else:
         known = dataset.num_classes == model.net.output_shape[0]
     if known:
         return model
-    print(f"giving the net a new head for {dataset.num_classes} classes", file=sys.stderr)
+    note(f"giving the net a new head for {dataset.num_classes} classes")
     return model.with_classes(dataset.class_names or [str(label) for label in range(dataset.num_classes)])
 
 

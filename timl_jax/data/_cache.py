@@ -7,7 +7,7 @@ import shutil
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,11 +17,13 @@ from timl_jax._files import PathLike, as_path, reading, replacing
 
 _DAY = 24 * 3600
 
+Allocate = Callable[[Shape, np.dtype], np.ndarray]
+
 
 def cached(
-    cache: PathLike, request: Any, paths: Sequence[Path], shape: Callable[[], Shape], fill: Callable[[np.ndarray], Any]
+    cache: PathLike, request: Any, paths: Sequence[Path], decode: Callable[[Allocate], np.ndarray]
 ) -> np.ndarray:
-    """Map the array kept for `request`. If any of `paths` has changed, `fill` a new one of `shape` first."""
+    """Map the array kept for `request`. If any of `paths` has changed, `decode` them into a new one first."""
     folder, prefix = as_path(cache), f"timl-{_digest(request)}"
     with reading(cache, "a cache folder"):
         folder.mkdir(parents=True, exist_ok=True)
@@ -34,21 +36,23 @@ def cached(
         return np.load(file, mmap_mode="r")
     for stale in folder.glob(f"{prefix}-*.npy"):
         stale.unlink(missing_ok=True)
-    sizes = shape()
-    # Writing to a mapped file on a full disk kills the process, with no error to catch.
-    if math.prod(sizes) > shutil.disk_usage(folder).free:
-        raise FileError(f"the cache needs {math.prod(sizes) / 2**30:.1f} GiB, more than is free in {folder}")
     with replacing(file) as temporary:
-        images = np.lib.format.open_memmap(temporary, "w+", np.uint8, sizes)
-        fill(images)
-        images.flush()
-        del images
+
+        def allocate(shape: Shape, dtype: np.dtype) -> np.ndarray:
+            # Writing to a mapped file on a full disk kills the process, with no error to catch.
+            if (needed := math.prod(shape) * dtype.itemsize) > shutil.disk_usage(folder).free:
+                raise FileError(f"the cache needs {needed / 2**30:.1f} GiB, more than is free in {folder}")
+            return np.lib.format.open_memmap(temporary, "w+", dtype, shape)
+
+        cast(np.memmap, decode(allocate)).flush()
     return np.load(file, mmap_mode="r")
 
 
-def _version(path: Path) -> tuple[str, int, int, int]:
-    with reading(path, "an image"):
+def _version(path: Path) -> tuple[str, int, int, int] | None:
+    try:
         status = path.stat()
+    except OSError:  # decoding names it, with any others
+        return None
     return "/".join(path.parts[-2:]), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 

@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from timl_jax import _checks
+from timl_jax import _checks, _tasks
 from timl_jax._display import dimensions, listing
 from timl_jax._errors import ArgumentError, DTypeError
+from timl_jax._tasks import TaskName
+from timl_jax.data._classes import checked_names, places_among
+from timl_jax.data._digests import image_digests
 
 
 class Rows:
@@ -54,8 +57,9 @@ class Dataset:
 
     Attributes:
         images: NCHW; uint8 from files, and a user's floats stay floats. (N, H, W) gets a channel axis.
-        labels: one class an example, one class a pixel, or float targets.
+        labels: one class an example, one class a pixel, or one number for each of a net's outputs.
         class_names: the name of each class, or None.
+        task: what the labels mean, as for `fit`; or None, to leave that to their kind.
 
     >>> Dataset(np.zeros((4, 8, 8), np.uint8), [0, 1, 1, 0], ["no", "yes"])
     Dataset(4 images of 1x8x8 uint8, 2 classes: 'no', 'yes')
@@ -64,8 +68,10 @@ class Dataset:
     images: Any
     labels: Any
     class_names: Sequence[str] | None = None
+    task: TaskName | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        _checks.choice("task", self.task, (None, *_tasks.TASKS))
         images, labels = as_array("images", self.images), as_array("labels", self.labels)
         images = images[:, None] if images.ndim == 3 else images
         if images.ndim != 4:
@@ -90,12 +96,21 @@ class Dataset:
             Rows(array, np.arange(len(self))[rows]) if on_disk(array) else array[rows]
             for array in (self.images, self.labels)
         )
-        return Dataset(images, labels, self.class_names)
+        return dataclasses.replace(self, images=images, labels=labels)
 
     @property
     def has_classes(self) -> bool:
-        """Whether the labels are integer classes, and not float targets."""
-        return self.labels.dtype.kind in "iu"
+        """Whether the labels are class numbers, and not one number for each output."""
+        if self.task is not None:
+            return self.labels.dtype.kind in "iu" and _tasks.named(self.task).picks_one and not self._has_columns
+        return self.labels.dtype.kind in "iu" and not self._has_columns
+
+    @property
+    def _has_columns(self) -> bool:
+        """Whether the labels' second axis runs over the classes."""
+        if self.labels.ndim not in (2, 4) or (self.task == "segmentation" and self.labels.ndim == 2):
+            return False
+        return self.class_names is None or self.labels.shape[1] == len(self.class_names)
 
     @property
     def image_shape(self) -> _checks.Shape:
@@ -105,40 +120,35 @@ class Dataset:
     @property
     def num_classes(self) -> int:
         """The number of class names or, without names, one more than the largest label."""
-        if self.class_names is None and not self.has_classes:
-            raise DTypeError(f"the labels are {self.labels.dtype} targets, not classes")
-        return len(self.class_names or ()) or int(np.max(self.labels, initial=-1)) + 1
+        if self.class_names is not None:
+            return len(self.class_names)
+        if self.has_classes:
+            return int(np.max(self.labels, initial=-1)) + 1
+        if self._has_columns and self.task is not None and _tasks.named(self.task).has_classes:
+            return self.labels.shape[1]
+        raise DTypeError(f"the labels are {self.labels.dtype} targets, not classes")
 
     def split(self, fraction: float = 0.2, *, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """Return (the rest, a held-out `fraction`), with each class in proportion and never all held out."""
-        _checks.within("fraction", fraction, 0, 1)
-        generator = np.random.default_rng(_checks.integer("seed", seed, 0))
-        strata = np.asarray(self.labels) if self.has_classes and self.labels.ndim == 1 else np.zeros(len(self))
-        order = np.lexsort((generator.permutation(len(self)), strata))
-        _, starts, counts = np.unique(strata[order], return_index=True, return_counts=True)
-        # Rounding the running total, not each class, keeps the sum right when classes are small.
-        quotas = np.minimum(np.diff(np.round(np.cumsum(counts) * fraction), prepend=0), counts - 1)
-        held = np.zeros(len(self), bool)
-        held[order] = np.arange(len(self)) - np.repeat(starts, counts) < np.repeat(quotas, counts)
-        if not held.any():
-            raise ArgumentError(f"{len(self)} examples are too few to hold out {fraction:.0%} and keep every class")
+        """Return (the rest, a held-out `fraction`), with each class in proportion and never all held out.
+
+        Exact copies of an image stay on one side, unless no class has two different images.
+        """
+        held = held_out_rows(self, fraction, seed, image_digests(self.images))
         return self[~held], self[held]
 
     def with_class_order(self, class_names: Sequence[str] | None) -> "Dataset":
         """Renumber the labels to match `class_names` by name. Without names on both sides, nothing changes."""
         if class_names is None or self.class_names is None or self.class_names == tuple(class_names):
             return self
-        places = {name: place for place, name in enumerate(class_names)}
-        if unknown := [name for name in self.class_names if name not in places]:
-            raise ArgumentError(
-                f"the model does not know the classes {listing(unknown)}; it has {listing(class_names)}. "
-                "To train it on new classes, use model.with_classes(names)"
-            )
-        if not self.has_classes:
-            raise ArgumentError(f"float targets must list their classes in the model's order, {listing(class_names)}")
-        labels, table = (np.asarray(self.labels), np.array([places[name] for name in self.class_names], np.int32))
-        named = (labels >= 0) & (labels < len(table))
-        return Dataset(self.images, np.where(named, table.take(labels, mode="clip"), labels), class_names)
+        places, labels = places_among(self.class_names, class_names), np.asarray(self.labels)
+        if self.has_classes:
+            named = (labels >= 0) & (labels < len(places))
+            ordered = np.where(named, np.array(places, np.int32).take(labels, mode="clip"), labels)
+        elif self._has_columns and len(places) == len(class_names):
+            ordered = labels[:, np.argsort(places)]
+        else:
+            raise ArgumentError(f"these targets need a column for each of the model's classes, {listing(class_names)}")
+        return dataclasses.replace(self, labels=ordered, class_names=class_names)
 
     def sample(self, values: int = 2**22) -> np.ndarray:
         """Give a seeded sample of images from the whole set, about `values` numbers in all."""
@@ -152,14 +162,25 @@ class Dataset:
         return f"Dataset({len(self):,} images of {dimensions(self.image_shape)} {self.images.dtype}, {labels})"
 
 
-def checked_names(class_names: Sequence[str] | None) -> tuple[str, ...] | None:
-    """Return class names as distinct strings."""
-    if class_names is None:
-        return None
-    names = () if isinstance(class_names, str | int) else tuple(map(str, class_names))
-    if not names or len(set(names)) != len(names):
-        raise ArgumentError(f"class names must be a list of distinct names, got {class_names!r:.200}")
-    return names
+def held_out_rows(data: Dataset, fraction: float, seed: int, digests: np.ndarray, barred: Any = False) -> np.ndarray:
+    """Mark the examples to hold out. Those of one digest go together, and those that are `barred` never go."""
+    _checks.within("fraction", fraction, 0, 1)
+    strata = np.asarray(data.labels) if data.has_classes and data.labels.ndim == 1 else np.zeros(len(data))
+    barred = np.broadcast_to(barred, len(data))
+    _, firsts, groups = np.unique(digests, return_index=True, return_inverse=True)
+    distinct, leaders = np.sort(firsts), firsts[groups]
+    if len(distinct) == len(np.unique(strata[distinct])):
+        distinct = leaders = np.arange(len(data))
+    shuffled = np.random.default_rng(_checks.integer("seed", seed, 0)).permutation(len(distinct))
+    order = distinct[np.lexsort((shuffled, barred[distinct], strata[distinct]))]
+    _, starts, counts = np.unique(strata[order], return_index=True, return_counts=True)
+    # Rounding the running total, not each class, keeps the sum right when classes are small.
+    quotas = np.minimum(np.diff(np.round(np.cumsum(counts) * fraction), prepend=0), counts - 1)
+    held = np.zeros(len(data), bool)
+    held[order] = np.arange(len(order)) - np.repeat(starts, counts) < np.repeat(quotas, counts)
+    if not held.any():
+        raise ArgumentError(f"{len(data)} examples are too few to hold out {fraction:.0%} and keep every class")
+    return held[leaders] & ~barred
 
 
 class Splits(NamedTuple):

@@ -1,28 +1,26 @@
-"""Trees of class folders."""
+"""Reading trees of class folders."""
 
 import contextlib
-import itertools
-import re
-import unicodedata
+import functools
+import math
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from timl_jax import _checks
-from timl_jax._checks import IntOrPair, Shape
-from timl_jax._display import listing
-from timl_jax._errors import ArgumentError, FormatError, MissingFileError
+from timl_jax._checks import IntOrPair, Pair, Shape
+from timl_jax._display import progress_bar
+from timl_jax._errors import ArgumentError, FileError, FormatError, cure
 from timl_jax._files import PathLike, as_path
-from timl_jax.data._cache import cached
+from timl_jax.data import _tree
+from timl_jax.data._cache import Allocate, cached
 from timl_jax.data._dataset import Dataset, Splits
-from timl_jax.data._images import describe_image, list_images, read_into
+from timl_jax.data._images import Depth, describe_image, read_image, refuse_unreadable
 from timl_jax.data._streams import MAX_BYTES
 
-_SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation"], "validation"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
 _LARGEST_KEPT, _LARGEST_CHOSEN = 1024, 224
 
 
@@ -31,34 +29,37 @@ def read_image_folder(
     *,
     size: IntOrPair | None = None,
     channels: int | None = None,
+    depth: Depth = None,
+    classes: _tree.Level | None = None,
     cache: PathLike | None = None,
     progress: bool = True,
 ) -> Splits:
     """Read `folder/class/image`, or such a tree under each of `train`, `val` and `test`.
 
+    The classes are those of the training split. A line on stderr names each folder that is left out.
+
     Args:
         size: as for `read_image`. By default the size that all images share, up to 1024 a side; otherwise a
             square of their median shorter side, up to 224.
         channels: 1 or 3. By default 1 only if every image is grey.
+        depth: as for `read_image`. By default 16 bits if any image has them.
+        classes: for `folder/a/b/image`, whether the class is the "outer" folder `a`, the "inner" one `b`, or "both",
+            `a/b`. It is needed where a folder holds several others.
         cache: a folder in which to keep the decoded images. They are then memory-mapped, and decoded again
             only when a file changes.
         progress: whether to show a bar if reading takes over a second.
     """
     _checks.choice("channels", channels, (None, 1, 3))
+    _checks.choice("depth", depth, (None, 8, 16))
+    _checks.choice("classes", classes, (None, "outer", "inner", "both"))
     root, size = as_path(folder), None if size is None else _checks.pair("size", size)
-    splits = _find(root)
-    class_names = sorted({name for entries in splits.values() for name, _ in entries})
+    class_names, splits = _tree.find(root, classes)
     paths = [path for entries in splits.values() for _, path in entries]
-
-    def shape() -> Shape:
-        return (len(paths), *_image_shape(paths, size, channels))
-
+    decode = functools.partial(_decode, paths, size, channels, depth, progress)
     if cache is None:
-        images = read_into(_allocate(root, shape()), paths, progress)
+        images = decode(functools.partial(_allocate, root))
     else:
-        images = cached(
-            cache, (root.resolve(), size, channels), paths, shape, lambda out: read_into(out, paths, progress)
-        )
+        images = cached(cache, (root.resolve(), size, channels, depth), paths, decode)
     numbers, datasets, start = {name: number for number, name in enumerate(class_names)}, {}, 0
     for split, entries in splits.items():
         labels = np.array([numbers[name] for name, _ in entries], np.int32)
@@ -67,61 +68,80 @@ def read_image_folder(
     return Splits(**datasets)
 
 
-def _find(root: Path) -> dict[str, list[tuple[str, Path]]]:
-    """List (class, file) for each split."""
-    depth = len(root.parts)
-    # macOS stores accents decomposed, and other systems composed.
-    files = sorted(
-        (tuple(unicodedata.normalize("NFC", part) for part in path.parts[depth:]), path)
-        for path in list_images(root, recursive=True)
-    )
-    if not files:
-        raise MissingFileError(f"{root} holds no data set: no class folders of images, no IDX and no CIFAR files")
-    files = _unwrapped([(parts, path) for parts, path in files if len(parts) > 1])
-    if not files:
-        raise FormatError(f"{root} has images but no class folders; put each class in a folder of its own")
-    tops = {top: list(group) for top, group in itertools.groupby(files, lambda file: file[0][0])}
-    nested = {top: [(parts[1:], path) for parts, path in tops[top] if len(parts) > 2] for top in tops if _split(top)}
-    nested = {top: _unwrapped(group) for top, group in nested.items() if group}
-    only_splits = all(map(_split, tops))
-    if only_splits and not nested and len(tops) > 1:
-        raise FormatError(f"the splits in {root} have no class folders; put each class in a folder of its own")
-    # One folder called "train" among others that hold images is a class, like "bus".
-    among_classes = any(len(parts) == 2 for top in tops if not _split(top) for parts, _ in tops[top])
-    if not nested or (len(nested) == 1 and among_classes):
-        return {"train": [(parts[0], path) for parts, path in files]}
-    if (len(nested) == 1 and not only_splits) or len(set(map(_split, nested))) < len(nested):
-        raise FormatError(f"cannot tell the splits of {root} from {listing(list(tops))}; name them train, val and test")
-    return {_split(top): [(parts[0], path) for parts, path in group] for top, group in nested.items()}
+class _OtherDepthError(Exception):
+    """A file's values do not have the dtype that was made ready."""
 
 
-def _split(folder: str) -> str:
-    """Name the split that a folder such as "Train", "seg_test" or "val2017" holds, or give ""."""
-    return next((_SPLITS[word] for word in re.findall("[a-z]+", folder.lower()) if word in _SPLITS), "")
+def _decode(
+    paths: Sequence[Path], size: Pair | None, channels: int | None, depth: Depth, progress: bool, allocate: Allocate
+) -> np.ndarray:
+    shape = (len(paths), *_image_shape(paths, size, channels))
+    if depth is None:
+        # Most folders have one depth, and reading every header first would slow them all.
+        _, (_, dtype) = next(_headers(paths))
+        with contextlib.suppress(_OtherDepthError):
+            return _read_into(allocate(shape, dtype), paths, None, progress)
+        examples = {dtype.kind: path for path, (_, dtype) in _headers(paths)}
+        if len(examples) > 1:
+            raise FormatError(f"{examples['f']} has floats and {examples['u']} has pixels, which share no range")
+    return _read_into(allocate(shape, np.dtype(f"uint{depth or 16}")), paths, depth or 16, progress)
 
 
-def _unwrapped(files: list[tuple[tuple[str, ...], Path]]) -> list[tuple[tuple[str, ...], Path]]:
-    """Step into the one folder that unpacking an archive leaves around everything."""
-    while len({parts[0] for parts, _ in files}) == 1 and min(len(parts) for parts, _ in files) > 2:
-        if files[0][0][0].lower() in _SPLITS:
-            break
-        files = [(parts[1:], path) for parts, path in files]
-    return files
+def _headers(paths: Sequence[Path]) -> Iterator[tuple[Path, tuple[Shape, np.dtype]]]:
+    """Describe the files that can be read. Decoding names the others, unless there are no more."""
+    failures = {}
+    for path in paths:
+        try:
+            yield path, describe_image(path)
+        except FileError as error:
+            failures[path] = error
+    if len(failures) == len(paths):
+        refuse_unreadable(failures)
 
 
-def _image_shape(paths: list[Path], size: _checks.Pair | None, channels: int | None) -> Shape:
+def _image_shape(paths: Sequence[Path], size: Pair | None, channels: int | None) -> Shape:
+    shapes = (shape for _, (shape, _) in _headers(paths))
     if size is not None:
-        return (channels or (3 if any(describe_image(path)[0] == 3 for path in paths) else 1), *size)
-    found_channels, sizes = zip(*map(describe_image, paths), strict=True)
-    if len(set(sizes)) == 1 and max(sizes[0]) <= _LARGEST_KEPT:
-        return (channels or max(found_channels), *sizes[0])
-    side = min(int(np.median(np.min(sizes, 1))), _LARGEST_CHOSEN)
-    return channels or max(found_channels), side, side
+        return (channels or (3 if any(shape[0] == 3 for shape in shapes) else 1), *size)
+    found = np.array(list(shapes))
+    channels, sizes = channels or int(found[:, 0].max()), found[:, 1:]
+    if (sizes == sizes[0]).all() and sizes.max() <= _LARGEST_KEPT:
+        return (channels, *sizes[0].tolist())
+    side = min(int(np.median(sizes.min(1))), _LARGEST_CHOSEN)
+    return channels, side, side
 
 
-def _allocate(root: Path, shape: Shape) -> np.ndarray:
-    needed = np.prod(shape, dtype=float)
+def _read_into(images: np.ndarray, paths: Sequence[Path], depth: Depth, progress: bool) -> np.ndarray:
+    """Fill an NCHW array from files, on every core. Pillow lets go of the interpreter while it decodes."""
+    failures = {}
+
+    def read(rows: range) -> int:
+        for row in rows:
+            try:
+                image = read_image(paths[row], size=images.shape[2:], channels=images.shape[1], depth=depth)
+            except FileError as error:
+                failures[row] = error.with_traceback(None)
+                continue
+            if image.dtype != images.dtype:
+                raise _OtherDepthError
+            images[row] = image
+        return len(rows)
+
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 32))
+    try:
+        with progress_bar(progress, total=len(paths), desc="reading", unit="image", delay=1) as bar:
+            for count in pool.map(read, (range(len(paths))[start : start + 8] for start in range(0, len(paths), 8))):
+                bar.update(count)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    refuse_unreadable(dict(sorted(failures.items())))
+    return images
+
+
+def _allocate(root: Path, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    needed = math.prod(shape) * dtype.itemsize
     if needed <= MAX_BYTES:
         with contextlib.suppress(MemoryError):
-            return np.empty(shape, np.uint8)
-    raise ArgumentError(f"{root} decodes to {needed / 2**30:.0f} GiB; give a smaller size, or a cache folder")
+            return np.empty(shape, dtype)
+    advice = cure("a smaller size=, or a cache= folder", "a smaller --size, or a --cache folder")
+    raise ArgumentError(f"{root} decodes to {needed / 2**30:,.0f} GiB; give {advice}")

@@ -1,6 +1,7 @@
 """IDX files, and folders of them such as MNIST."""
 
 import re
+import string
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,16 @@ _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: 
 _NAME = re.compile(r".*[-._](idx\d?(-\w+)?|ubyte)(\.gz)?", re.IGNORECASE)
 _SPLITS = {"train": "train", "valid": "validation", "t10k": "test", "test": "test"}
 MAX_CLASSES = 2**20
+
+_MERGED = string.digits + string.ascii_uppercase + "abdefghnqrt"  # the small letters that look unlike their capitals
+_EMNIST = {
+    "balanced": _MERGED,
+    "bymerge": _MERGED,
+    "byclass": string.digits + string.ascii_uppercase + string.ascii_lowercase,
+    "letters": string.ascii_lowercase,
+    "digits": string.digits,
+    "mnist": string.digits,
+}
 
 
 def read_idx(path: PathLike) -> np.ndarray:
@@ -39,6 +50,7 @@ def read_mnist(folder: PathLike) -> Splits:
     """Read a folder of IDX image and label files: MNIST, Fashion-MNIST and their like.
 
     Label files have "label" in their names, and "train", "valid", "test" or "t10k" gives the split.
+    EMNIST and QMNIST are known by their files' names, and come out upright with classes that count from 0.
     """
     root = as_path(folder)
     # A file is often there twice: zipped and unzipped, or under both spellings.
@@ -58,7 +70,7 @@ def read_mnist(folder: PathLike) -> Splits:
 
 
 def _read_pair(folder: Path, paths: list[Path]) -> Dataset:
-    label_paths = [path for path in paths if "label" in path.name.lower()]
+    label_paths = [path for path in paths if re.search("label|idx1", path.name.lower())]
     image_paths = [path for path in paths if path not in label_paths]
     names = listing([str(path.relative_to(folder)) for path in paths])
     if not label_paths or not image_paths:
@@ -72,8 +84,26 @@ def _read_pair(folder: Path, paths: list[Path]) -> Dataset:
         raise FormatError(f"{image_paths[0]} has {len(images)} images, but {label_paths[0]} has labels {labels.shape}")
     if images.ndim == 4 and images.shape[3] <= 4 < images.shape[1]:
         images = np.ascontiguousarray(images.transpose(0, 3, 1, 2))
+    if re.search("qmnist|xnist", label_paths[0].name.lower()) and labels.shape[1:] == (8,):
+        labels = labels[:, 0]  # the other columns tell who wrote the digit
     if labels.ndim == 1 and labels.dtype.kind in "iu":
         if labels.min() < 0 or labels.max() >= MAX_CLASSES:
             raise FormatError(f"{label_paths[0]} has labels from {labels.min()} to {labels.max()}, out of range")
         labels = labels.astype(np.int32)
+    if re.search("(?<![a-z])emnist", image_paths[0].name.lower()):
+        return _emnist(image_paths[0], images, labels)
     return Dataset(images, labels)
+
+
+def _emnist(path: Path, images: np.ndarray, labels: np.ndarray) -> Dataset:
+    """EMNIST stores each image column by column, and counts its letters from 1."""
+    part = next((word for word in re.findall("[a-z]+", path.name.lower()) if word in _EMNIST), None)
+    if part is None:
+        raise FormatError(f"{path} does not name its part of EMNIST ({', '.join(_EMNIST)}); keep the published name")
+    first, names = int(part == "letters"), list(_EMNIST[part])
+    if labels.min() < first or labels.max() >= first + len(names):
+        raise FormatError(
+            f"the labels of {path} run from {labels.min()} to {labels.max()}, but those of EMNIST {part} run from "
+            f"{first} to {first + len(names) - 1}; if the files were converted, take 'emnist' out of their names"
+        )
+    return Dataset(np.ascontiguousarray(images.swapaxes(-1, -2)), labels - first, names)

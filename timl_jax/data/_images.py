@@ -2,104 +2,199 @@
 
 import contextlib
 import math
-import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import struct
+import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from timl_jax import _checks
-from timl_jax._checks import IntOrPair, Pair
-from timl_jax._display import progress_bar
-from timl_jax._errors import ArgumentError, FormatError
+from timl_jax._checks import IntOrPair, Pair, Shape
+from timl_jax._errors import ArgumentError, FileError, FormatError
 from timl_jax._files import PathLike, as_path, reading
 from timl_jax.data._streams import files_under
 
+Depth = Literal[8, 16] | None
+
+MAX_PIXELS = 2**28
+
 # Formats that need a plug-in are here too, so that they are refused by name and not skipped.
 _SUFFIXES = frozenset(
-    ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .pbm .pnm .avif .heic .heif .jp2 .jxl".split()
+    """.jpg .jpeg .jpe .jfif .png .bmp .dib .gif .tif .tiff .webp .ppm .pgm .pbm .pnm .pcx .tga .avif .heic .heif
+    .jp2 .j2k .jxl""".split()
 )
-_GREY = frozenset({"1", "L", "LA", "I", "I;16", "I;16L", "I;16B", "F"})
+_GREY = frozenset({"1", "L", "LA", "I", "I;16", "I;16L", "I;16B", "I;16N", "F"})
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# What Pillow's parsers raise on damaged data, beside OSError.
+_DAMAGE = (ValueError, SyntaxError, EOFError, TypeError, LookupError, ArithmeticError, struct.error)
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+def is_image(path: Path) -> bool:
+    """Tell whether a file has an image's suffix."""
+    return path.suffix.lower() in _SUFFIXES
 
 
 def list_images(folder: PathLike, *, recursive: bool = False) -> list[Path]:
     """List a folder's image files, sorted, without hidden files and what operating systems leave behind."""
-    return [path for path in files_under(as_path(folder), 32 if recursive else 0) if path.suffix.lower() in _SUFFIXES]
+    return list(filter(is_image, files_under(as_path(folder), 32 if recursive else 0)))
 
 
 def read_image(
-    path: PathLike, *, size: IntOrPair | None = None, resize: bool = True, channels: int | None = None
+    path: PathLike,
+    *,
+    size: IntOrPair | None = None,
+    resize: bool = True,
+    channels: int | None = None,
+    depth: Depth = None,
 ) -> np.ndarray:
-    """Read an image upright, as uint8 (channels, height, width).
-
-    16-bit samples are scaled to 8 bits, and transparent pixels lie on white.
+    """Read an image upright, as (channels, height, width). Transparent pixels lie on white.
 
     Args:
         size: (height, width). The image is scaled to cover it, and its centre is cut out.
         resize: if false, an image of another size is refused.
         channels: 1 for grey or 3 for RGB. By default, whichever the file is.
+        depth: 8 for uint8 or 16 for uint16, with white kept white. By default the file's own values, as uint8 or
+            uint16, or as float32 if they are floats, signed or of 32 bits.
     """
     _checks.choice("channels", channels, (None, 1, 3))
+    _checks.choice("depth", depth, (None, 8, 16))
     wanted = None if size is None else _checks.pair("size", size)
+    if wanted and math.prod(wanted) > MAX_PIXELS:
+        raise ArgumentError(f"the size {wanted} is past the limit of {MAX_PIXELS:,} pixels")
     with _opened(path) as file:
-        found_channels, found = _describe(file)
-        if wanted not in (None, found) and not resize:
+        (own_channels, *found), dtype = _describe(file)
+        if wanted not in (None, tuple(found)) and not resize:
             raise ArgumentError(f"{path} is {found[0]}x{found[1]}, not {size}; pass resize=True to scale it")
+        if dtype == np.float32 and depth is not None:
+            raise FormatError(f"{path} has float, signed or 32-bit samples, which have no known white for {depth} bits")
         if wanted is not None:  # JPEG can decode straight to a half, a quarter or an eighth of its size
             zoom = max(wanted[0] / found[0], wanted[1] / found[1])
             file.draft(None, (math.ceil(file.width * zoom), math.ceil(file.height * zoom)))
-        ImageOps.exif_transpose(file, in_place=True)
-        image = _eight_bit(file, path, "L" if (channels or found_channels) == 1 else "RGB")
-        if wanted not in (None, (image.height, image.width)) and wanted:
-            image = ImageOps.fit(image, wanted[::-1], Image.Resampling.BILINEAR)
-        planes = b"".join(image.tobytes("raw", band) for band in image.getbands())
-    return np.frombuffer(bytearray(planes), np.uint8).reshape(-1, image.height, image.width)
+        if dtype != np.uint8 and depth != 8:
+            values = _deep_pixels(file, path, channels or own_channels, wanted)
+            return values if dtype == np.float32 else np.rint(values).astype(dtype)
+        pixels = _eight_bit_pixels(file, channels or own_channels, wanted)
+    return pixels * np.uint16(257) if depth == 16 else pixels
 
 
-def describe_image(path: PathLike) -> tuple[int, Pair]:
-    """Read an image's channels and upright size from its header."""
+def describe_image(path: PathLike) -> tuple[Shape, np.dtype]:
+    """Read an image's upright (channels, height, width), and the dtype that holds its values, from its header."""
     with _opened(path) as file:
         return _describe(file)
 
 
-def read_into(images: np.ndarray, paths: Sequence[PathLike], progress: bool = False) -> np.ndarray:
-    """Fill an NCHW array from files, on every core. Pillow lets go of the interpreter while it decodes."""
-
-    def read(rows: range) -> int:
-        for row in rows:
-            images[row] = read_image(paths[row], size=images.shape[2:], channels=images.shape[1])
-        return len(rows)
-
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 32))
-    try:
-        with progress_bar(progress, total=len(paths), desc="reading", unit="image", delay=1) as bar:
-            for count in pool.map(read, (range(len(paths))[start : start + 8] for start in range(0, len(paths), 8))):
-                bar.update(count)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return images
+def refuse_unreadable(failures: Mapping[Any, FileError]) -> None:
+    """Raise one error for all the files that could not be read, if there are any."""
+    errors = list(failures.values())
+    if len(errors) == 1:
+        raise errors[0]
+    if errors:
+        more = f"; and {len(errors) - 100:,} more" if len(errors) > 100 else ""
+        raise FormatError(f"{len(errors):,} images cannot be read: {'; '.join(map(str, errors[:100]))}{more}")
 
 
 @contextlib.contextmanager
 def _opened(path: PathLike) -> Iterator[Image.Image]:
-    failures = ValueError, SyntaxError, EOFError, Image.DecompressionBombError
-    with reading(path, "an image that Pillow can decode", *failures) as resolved, Image.open(resolved) as file:
-        yield file
+    # Given a name, Pillow maps an uncompressed TIFF into memory, and then scrambles a rotated one.
+    failures = *_DAMAGE, Image.DecompressionBombError
+    with reading(path, "an image that Pillow can decode", *failures) as resolved, resolved.open("rb") as stream:
+        try:
+            file = Image.open(stream)
+        except Image.UnidentifiedImageError:
+            raise ValueError("its format is unknown") from None
+        with file:
+            yield file
 
 
-def _describe(file: Image.Image) -> tuple[int, Pair]:
-    sideways = file.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    return 1 if file.mode in _GREY else 3, file.size if sideways else (file.height, file.width)
+def _describe(file: Image.Image) -> tuple[Shape, np.dtype]:
+    size = file.size if _orientation(file) > 4 else (file.height, file.width)
+    packing, dtype = _packing(file), "uint8"
+    if file.mode == "F" or (file.mode == "I" and file.format not in ("PNG", "PPM")):
+        dtype = "float32"
+    elif file.mode.startswith("I") or packing.endswith((";16B", ";16L", ";16N")):
+        dtype = "uint16"
+    return (1 if file.mode in _GREY or packing == "LA;16B" else 3, *size), np.dtype(dtype)
 
 
-def _eight_bit(image: Image.Image, path: PathLike, mode: str) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
-        values = np.asarray(image)
-        if image.mode == "F" or values.min() < 0 or values.max() > 65535:
-            raise FormatError(f"{path} has {values.dtype} samples of no known range; pass them to Dataset as floats")
-        image = Image.fromarray(((values.astype(np.uint32) + 128) // 257).astype(np.uint8))
+def _packing(file: Any) -> str:
+    """Give Pillow's name for how a PNG or a TIFF lays out its pixels, such as "RGB;16B"."""
+    if file.format not in ("PNG", "TIFF") or not file.tile:
+        return ""
+    arguments = file.tile[0].args
+    return arguments if isinstance(arguments, str) else arguments[0]
+
+
+def _orientation(file: Image.Image) -> int:
+    """Give the EXIF orientation that is left to undo. Damaged EXIF data has none, and spoils no image."""
+    if file.format == "TIFF":  # Pillow turns these itself
+        return 1
+    try:
+        # PNG's own method would decode the whole image.
+        orientation = Image.Image.getexif(file).get(ExifTags.Base.Orientation, 1)
+        return int(orientation) if int(orientation) in _UPRIGHT else 1
+    except (OSError, *_DAMAGE):
+        return 1
+
+
+def _upright(image: Image.Image, file: Image.Image, size: Pair | None) -> Image.Image:
+    """Turn what was decoded from a file upright, scale it to cover a size, and cut out its centre."""
+    if (orientation := _orientation(file)) != 1:
+        image = image.transpose(_UPRIGHT[orientation])
+    if size is not None and size != (image.height, image.width):
+        image = ImageOps.fit(image, size[::-1], Image.Resampling.BILINEAR)
+    return image
+
+
+def _eight_bit_pixels(file: Image.Image, channels: int, size: Pair | None) -> np.ndarray:
+    image, mode = file, "L" if channels == 1 else "RGB"
+    image.load()
+    if image.mode.startswith("I"):  # Pillow's own conversion clips these at 255
+        image = Image.fromarray(((np.asarray(image, np.uint32) + 128) // 257).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == mode else image.convert(mode)
+    image = _upright(image if image.mode == mode else image.convert(mode), file, size)
+    planes = b"".join(image.tobytes("raw", band) for band in image.getbands())
+    return np.frombuffer(bytearray(planes), np.uint8).reshape(-1, image.height, image.width)
+
+
+def _deep_pixels(file: Image.Image, path: PathLike, channels: int, size: Pair | None) -> np.ndarray:
+    """Give the values of an image of over 8 bits as float32."""
+    values = np.asarray(file, np.float32)[..., None] if file.mode in _GREY else _wide_colour(file, path)
+    if values.shape[2] in (2, 4):
+        values = 65535 - (65535 - values[..., :-1]) * (values[..., -1:] / 65535)
+    planes = [values @ _LUMA] if values.shape[2] > channels else np.moveaxis(values, 2, 0)
+    pixels = np.stack([np.asarray(_upright(Image.fromarray(plane), file, size)) for plane in planes])
+    return np.repeat(pixels, channels // len(pixels), 0)
+
+
+def _wide_colour(file: Any, path: PathLike) -> np.ndarray:
+    """Read 16-bit colour as (height, width, channels). Pillow keeps one byte of each sample, so it decodes twice."""
+    packing = _packing(file)
+    if packing == "LA;16B":
+        return _decoded_as(file, "RGBA").view(">u2").astype(np.float32)
+    in_planes = file.format == "TIFF" and file.tag_v2.get(ExifTags.Base.PlanarConfiguration) == 2
+    if in_planes or packing[:-4] not in ("RGB", "RGBA", "RGBX"):
+        raise FormatError(f"{path} has 16-bit samples in planes, CMYK or premultiplied; save it as plain RGB or grey")
+    order = sys.byteorder[0].upper() if packing[-1] == "N" else packing[-1]
+    with _opened(path) as again:
+        low = _decoded_as(again, packing[:-1] + ("B" if order == "L" else "L"))
+    return np.asarray(file, np.float32) * 256 + low
+
+
+def _decoded_as(file: Any, packing: str) -> np.ndarray:
+    file.tile = [
+        tile._replace(args=packing if isinstance(tile.args, str) else (packing, *tile.args[1:])) for tile in file.tile
+    ]
+    return np.array(file)

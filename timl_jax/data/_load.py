@@ -7,8 +7,10 @@ from timl_jax.data._cifar import cifar_files, read_either
 from timl_jax.data._dataset import Splits
 from timl_jax.data._folders import read_image_folder
 from timl_jax.data._idx import idx_files, read_mnist
+from timl_jax.data._images import Depth
 from timl_jax.data._named import NAMES, load_named
 from timl_jax.data._streams import files_under
+from timl_jax.data._tree import Level
 
 _ARCHIVES = (".tar.gz", ".tgz", ".tar")
 
@@ -18,14 +20,16 @@ def load(
     *,
     size: IntOrPair | None = None,
     channels: int | None = None,
+    depth: Depth = None,
+    classes: Level | None = None,
     cache: PathLike | None = None,
     progress: bool = True,
 ) -> Splits:
     """Load a data set by name, or from a folder of classes, of IDX files or of CIFAR files, or a CIFAR archive.
 
     The names are "digits", "mnist", "fashion-mnist", "cifar10" and "cifar100". They mean the public data even
-    where a folder has the same name, so write that folder as "./mnist". `size`, `channels` and `cache` are
-    those of `read_image_folder`; the other formats keep their own size.
+    where a folder has the same name, so write that folder as "./mnist". The options are those of
+    `read_image_folder`; the other formats stay as they are.
 
     >>> load("digits").test
     Dataset(359 images of 1x8x8 uint8, 10 classes: '0', '1', '2', '3', '4', '5', '6', '7', '8', '9')
@@ -46,4 +50,6 @@ def load(
     archives = [file for file in files_under(path, 0) if file.match("cifar-10*") and file.name.endswith(_ARCHIVES)]
     if len(archives) == 1:
         return read_either(archives[0])
-    return read_image_folder(path, size=size, channels=channels, cache=cache, progress=progress)
+    return read_image_folder(
+        path, size=size, channels=channels, depth=depth, classes=classes, cache=cache, progress=progress
+    )

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
 
-from timl_jax import _checks
+from timl_jax import _checks, _tasks
 from timl_jax._checks import IntOrPair, Pair
 from timl_jax._errors import ArgumentError
+from timl_jax._tasks import TaskName
+from timl_jax.data._pixels import PixelRange
 from timl_jax.ops._operator import freeze
 
 
@@ -30,7 +32,9 @@ class Transform:
         crop_size: the size to cut out. By default that of the image.
         padding: how far a crop may reach past each edge, where the image is reflected.
         mirror: "never", "always" or "random".
-        pixel_max: 255 or 1, the range that raw pixels are meant to have. A model refuses the other.
+        pixel_max: the raw value of white: 1, 255 or 65535. A model scales image files to it.
+        pixel_range: the lowest and the highest raw value in training, unless that was on 8-bit images. A model refuses
+            input that plainly fits neither this nor `pixel_max`. Both leave the result, and so equality, unchanged.
 
     >>> Transform(mean=10, scale=0.5, mirror="always")(np.array([[[0, 20]]], np.uint8))
     Array([[[ 5., -5.]]], dtype=float32)
@@ -45,11 +49,12 @@ class Transform:
     crop_size: IntOrPair | None = None
     padding: int = 0
     mirror: Literal["never", "always", "random"] = "never"
-    pixel_max: int | None = None
+    pixel_max: int | None = dataclasses.field(default=None, compare=False)
+    pixel_range: Sequence[float] | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         _checks.choice("mirror", self.mirror, ("never", "always", "random"))
-        _checks.choice("pixel_max", self.pixel_max, (None, 1, 255))
+        _checks.choice("pixel_max", self.pixel_max, (None, 1, 255, 65535))
         if isinstance(self.crop, str):
             _checks.choice("crop", self.crop, ("center", "random"))
         vars(self).update(
@@ -59,17 +64,35 @@ class Transform:
             crop=self.crop if isinstance(self.crop, str) else _checks.pair("crop", self.crop, 0),
             crop_size=None if self.crop_size is None else _checks.pair("crop_size", self.crop_size),
             padding=_checks.integer("padding", self.padding, 0),
+            pixel_range=None if self.pixel_range is None else _bounds(self.pixel_range),
         )
 
     def __call__(
         self, images: Real[ArrayLike, "*batch channels height width"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*batch channels out_height out_width"]:
         """Transform NCHW images, or one image. Random choices need a key, and differ from image to image."""
-        return _apply(self, images, None, key)[0]
+        return _apply(self, None, images, None, key)[0]
 
-    def with_targets(self, images: ArrayLike, targets: Any, *, key: PRNGKeyArray | None = None) -> tuple[Array, Any]:
-        """Transform a batch. Targets that end in the images' (height, width) are cropped and mirrored alike."""
-        return _apply(self, images, targets, key)
+    def with_targets(
+        self, images: ArrayLike, targets: Any, *, key: PRNGKeyArray | None = None, task: TaskName | None = None
+    ) -> tuple[Array, Any]:
+        """Transform a batch. Masks, and other targets of the images' size, are cropped and mirrored alike."""
+        return _apply(self, _tasks.named(task or "features"), images, targets, key)
+
+    @property
+    def pixels(self) -> PixelRange:
+        """What is known of the raw values."""
+        return PixelRange(self.pixel_max, self.pixel_range)
+
+    def for_depth_of(self, images: np.ndarray) -> "Transform":
+        """If this is for 8-bit images and these have 16, take their white to where 255 went, and lose no level."""
+        if images.dtype != np.uint16 or self.pixel_max != 255:
+            return self
+        # Cameras put 10, 12 or 14 bits in a 16-bit file.
+        white = 2 ** max(int(images.max()).bit_length(), 8) - 1
+        mean = None if self.mean is None else self.mean * (white / 255)
+        scale = (1 if self.scale is None else self.scale) * (255 / white)
+        return dataclasses.replace(self, mean=mean, scale=scale, pixel_max=65535, pixel_range=(0, white))
 
     def for_testing(self) -> "Transform":
         """Drop the random choices: crop at the centre, and mirror only if it is always."""
@@ -86,21 +109,13 @@ class Transform:
             raise ArgumentError(f"a {out} crop at {self.crop} does not fit {size} images padded by {self.padding}")
         return (start[0] - self.padding, start[1] - self.padding), room
 
-    def check_pixels(self, images: np.ndarray) -> None:
-        """Refuse raw images that are plainly in the other range than `pixel_max`."""
-        found = pixel_max(images) if self.pixel_max == 1 or _checks.is_float(images) else None
-        if self.pixel_max == 255 and found == 1:
-            raise ArgumentError("the model takes pixels in 0..255, but these are all in 0..1; multiply them by 255")
-        if self.pixel_max == 1 and found == 255:
-            raise ArgumentError("the model takes pixels in 0..1, but these are in 0..255; divide them by 255")
-
     def to_dict(self) -> dict[str, Any]:
         """Give the fields as JSON values, which `Transform(**fields)` takes back."""
         return {field.name: freeze(getattr(self, field.name)) for field in dataclasses.fields(self)}
 
     @functools.cached_property
     def _key(self) -> tuple[Any, ...]:
-        values = (getattr(self, field.name) for field in dataclasses.fields(self))
+        values = (getattr(self, field.name) for field in dataclasses.fields(self) if field.compare)
         return tuple((v.shape, v.tobytes()) if isinstance(v, np.ndarray) else v for v in values)
 
     def __eq__(self, other: object) -> bool:
@@ -111,6 +126,8 @@ class Transform:
 
     def __repr__(self) -> str:
         def show(value: Any) -> str:
+            if isinstance(value, tuple) and value is self.pixel_range:
+                return f"({value[0]:.4g}, {value[1]:.4g})"
             if not isinstance(value, np.ndarray):
                 return repr(value)
             return "<image>" if value.ndim == 3 else np.array2string(value, precision=4, separator=", ")
@@ -120,12 +137,11 @@ class Transform:
         return f"Transform({', '.join(f'{name}={shown[name]}' for name in changed)})"
 
 
-def pixel_max(images: np.ndarray) -> int | None:
-    """Tell whether pixels are in 0..1 or in 0..255. None if they are in neither, or all black."""
-    if not images.size or not images.min() >= 0:
-        return None
-    brightest = float(images.max())
-    return 1 if 0 < brightest <= 1 else 255 if 16 <= brightest <= 255 else None
+def _bounds(value: Any) -> tuple[float, float]:
+    bounds = np.asarray(value, float)
+    if bounds.shape != (2,) or not -np.inf < bounds[0] < bounds[1] < np.inf:
+        raise ArgumentError(f"pixel_range must be (lowest, highest), got {value!r}")
+    return bounds[0].item(), bounds[1].item()
 
 
 def _constant(name: str, value: Any, ranks: tuple[int, ...]) -> np.ndarray | None:
@@ -140,26 +156,35 @@ def _constant(name: str, value: Any, ranks: tuple[int, ...]) -> np.ndarray | Non
     return array
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _apply(transform: Transform, images: Any, targets: Any, key: Any) -> tuple[jax.Array, Any]:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _apply(transform: Transform, task: Any, images: Any, targets: Any, key: Any) -> tuple[jax.Array, Any]:
     x = _checks.widened(images)
     if x.ndim == 3 and targets is None:
-        return _apply(transform, x[None], None, key)[0][0], None
+        return _apply(transform, None, x[None], None, key)[0][0], None
     if x.ndim != 4:
         raise ArgumentError(f"images must be NCHW, or one CHW image; got shape {x.shape}")
-    per_pixel = targets is not None and targets.ndim >= 3 and targets.shape[-2:] == x.shape[-2:]
+    pictures = targets is not None and task.are_pictures(targets, x.shape[2:])
+    aligned = pictures and targets.shape[-2:] == x.shape[2:]
     if transform.size not in (None, x.shape[2:]):
         if not transform.resize:
             raise ArgumentError(f"the transform takes {transform.size} images, got {x.shape}; resize=True scales them")
         x = _cover(x, transform.size, "linear")
-        targets = _cover(targets, transform.size, "nearest") if per_pixel else targets
+        targets = _cover(targets, transform.size, "nearest") if aligned else targets
     x = x[:, ::-1] if transform.bgr else x
-    x = (x - _fitted("mean", transform.mean, 0, x)) * _fitted("scale", transform.scale, 1, x)
+    x = (x - _per_pixel("mean", transform.mean, 0, x)) * _per_pixel("scale", transform.scale, 1, x)
     cut = _cutter(transform, x.shape, key)
-    return cut(x), cut(targets) if per_pixel else targets
+    if aligned:
+        targets = cut(targets)
+    elif pictures:
+        if transform.crop == "random":
+            raise ArgumentError(
+                f"masks {targets.shape} cannot follow a random crop of images {x.shape}; match their sizes"
+            )
+        targets = _cutter(Transform(mirror=transform.mirror), (len(x), 1, *targets.shape[-2:]), key)(targets)
+    return cut(x), targets
 
 
-def _fitted(name: str, value: np.ndarray | None, default: int, x: jax.Array) -> Any:
+def _per_pixel(name: str, value: np.ndarray | None, default: int, x: jax.Array) -> Any:
     if value is None or value.ndim == 0:
         return default if value is None else value
     if value.shape != x.shape[1 : 1 + value.ndim]:

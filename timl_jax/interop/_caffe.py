@@ -10,9 +10,11 @@ import jax
 from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError, FormatError
 from timl_jax._files import PathLike, as_path
-from timl_jax.interop import _caffe_input
+from timl_jax._tasks import TaskName
+from timl_jax.interop import _caffe_input, _caffe_losses
 from timl_jax.interop._caffe_layers import CONVERTERS, fillers, from_blobs
-from timl_jax.interop._caffe_schema import OLD_TYPES, enum_name, read_prototxt, read_weights
+from timl_jax.interop._caffe_losses import SINKS, Sink
+from timl_jax.interop._caffe_schema import enum_name, kind_of, read_prototxt, read_weights
 from timl_jax.layers import Layer
 from timl_jax.layers._contract import Arrays
 from timl_jax.model.model import Model
@@ -20,8 +22,6 @@ from timl_jax.net.graph import INPUT, blaming
 from timl_jax.net.net import Net
 
 _SOURCES = {"Input", "Data", "ImageData", "MemoryData", "HDF5Data"}
-# These only score or discard the outputs, which `fit` and `evaluate` do here.
-_SINKS = {"Accuracy", "SoftmaxWithLoss", "EuclideanLoss", "Silence"}
 
 
 def load_caffe(
@@ -30,8 +30,9 @@ def load_caffe(
     *,
     mean: Any = None,
     scale: Any = 1.0,
-    bgr: bool = False,
+    bgr: bool | None = None,
     input_shape: Sequence[int] | None = None,
+    task: TaskName | None = None,
 ) -> Model:
     """Read a deploy or train_test prototxt, old or new, as Caffe's test phase runs it.
 
@@ -42,79 +43,97 @@ def load_caffe(
         mean: a `mean.binaryproto`, a number, one a channel, or an image, in the net's channel order.
             By default the data layer's.
         scale: applied after the mean. If 1, the data layer's.
-        bgr: whether the net was trained on BGR, as Caffe's ImageNet nets were. You always give it RGB.
-        input_shape: (channels, height, width), if the prototxt does not say or to override it.
+        bgr: whether the net was trained on BGR, as Caffe's ImageNet nets were. You always give it RGB. A colour
+            net with weights needs it, unless its data layer decodes image files.
+        input_shape: (channels, height, width) or (height, width), if the prototxt does not say or to override it.
+        task: by default that of the net's losses. Without any, `predict` gives what Caffe gives.
     """
     try:
         for layer in _test_layers(read_prototxt(prototxt, strict=False)):
-            if _kind(layer) not in {*CONVERTERS, *_SOURCES, *_SINKS, "Split"}:
-                raise ArgumentError(f"layer {layer.name!r} has the type {_kind(layer)!r}, which is not supported")
+            if kind_of(layer) not in {*CONVERTERS, *_SOURCES, *SINKS, "Split"}:
+                raise ArgumentError(f"layer {layer.name!r} has the type {kind_of(layer)!r}, which is not supported")
         definition = read_prototxt(prototxt, strict=True)
         layers = _test_layers(definition)
-        sources = [layer for layer in layers if _kind(layer) in _SOURCES]
+        sources = [layer for layer in layers if kind_of(layer) in _SOURCES]
         inputs = [*definition.input, *(top for layer in sources for top in layer.top)]
         if not inputs or not layers:
             raise ArgumentError("it defines no net with an input; for a solver, give the file that its `net` names")
-        source = None if definition.input else sources[0]
+        source = next((layer for layer in sources if inputs[0] in layer.top), None)
         mean = _caffe_input.read_mean(mean, source, as_path(prototxt), required=caffemodel is not None)
-        shape = tuple(input_shape or _caffe_input.input_shape(definition, source, mean))
-        if len(shape) != 3:
-            raise ArgumentError(f"its input must be images (channels, height, width), not {shape}")
-        net, originals = _build(layers, inputs[0], shape)
+        stated = _caffe_input.stated_shape(definition, source, mean)
+        shape = _caffe_input.input_shape(stated, input_shape)
+        everything = (*definition.layers, *definition.layer)
+        converted, originals, sinks = _build(everything, inputs[0], shape)
+        net, meaning = _caffe_losses.with_heads(shape, converted, sinks)
         weights = _drawn(net, originals) if caffemodel is None else _loaded(net, originals, caffemodel)
-        classifier = any(_kind(layer).startswith("Softmax") for layer in layers)
-        classifier |= len(net.output_shape) == 1 and all(_kind(layer) != "EuclideanLoss" for layer in layers)
-        return Model(net, *weights, _caffe_input.transform(source, shape, mean, scale, bgr), classifier=classifier)
+        if shape[0] == 3:
+            feeds = [(kind_of(layer), layer) for layer in everything]
+            bgr = _caffe_input.is_bgr(bgr, feeds, required=caffemodel is not None)
+        resized = None not in stated and len(stated) == 3 and stated[1:] != shape[1:]
+        transform = _caffe_input.transform(source, shape, mean, scale, bool(bgr), resized)
+        meaning["task"] = task or meaning["task"]
+        return Model(net, weights[0], weights[1], transform, **meaning)
     except ArgumentError as error:
         raise FormatError(f"cannot load {prototxt}{f' with {caffemodel}' if caffemodel else ''}: {error}") from None
 
 
-def _kind(layer: Any) -> str:
-    return layer.type if isinstance(layer.type, str) else OLD_TYPES.get(name := enum_name(layer, "type"), name)
-
-
-def _test_layers(definition: Any) -> list[Any]:
+def _at_test(layer: Any) -> bool:
     def matches(rules: Any) -> bool:
         return any(not rule.HasField("phase") or enum_name(rule, "phase") == "TEST" for rule in rules)
 
-    layers = (*definition.layers, *definition.layer)
-    return [layer for layer in layers if (not layer.include or matches(layer.include)) and not matches(layer.exclude)]
+    return (not layer.include or matches(layer.include)) and not matches(layer.exclude)
 
 
-def _build(layers: Sequence[Any], image: str, shape: Shape) -> tuple[Net, dict[str, Any]]:
-    """Follow the blobs through the layers. Returns the net, and Caffe's layer for each of its names."""
+def _test_layers(definition: Any) -> list[Any]:
+    return list(filter(_at_test, (*definition.layers, *definition.layer)))
+
+
+def _build(everything: Sequence[Any], image: str, shape: Shape) -> tuple[list[Layer], dict[str, Any], list[Sink]]:
+    """Follow the blobs through the test phase.
+
+    Returns our layers, Caffe's layer for each of their names, and the sinks of either phase that read them.
+    """
+    layers = list(filter(_at_test, everything))
     shared = collections.Counter(getattr(each, "name", each) for layer in layers for each in layer.param)
     if repeated := [name for name, count in shared.items() if name and count > 1]:
         raise ArgumentError(f"sharing the parameter {repeated[0]!r} between layers is not supported")
     # An in-place layer writes the blob that it reads, so a blob means the layer that wrote it last.
     writers, shapes, originals = {image: INPUT}, {INPUT: shape}, {}
     converted: list[Layer] = []
-    for layer in (layer for layer in layers if _kind(layer) not in _SOURCES | _SINKS):
+    sinks = []
+    for layer in everything:
+        if kind_of(layer) in SINKS:
+            read = [writers[blob] for blob in layer.bottom if writers.get(blob, INPUT) != INPUT]
+            sinks += [Sink(layer, read)] if read else []
+        if kind_of(layer) in _SOURCES | SINKS or not _at_test(layer):
+            continue
+        if any(layer.loss_weight):
+            raise ArgumentError(f"layer {layer.name!r} has a loss_weight but is no loss, which is not supported")
         if not layer.bottom or any(blob not in writers for blob in layer.bottom):
             raise ArgumentError(
                 f"layer {layer.name!r} reads {list(layer.bottom)}, which must all come from the image {image!r}"
             )
-        inputs, name = [writers[blob] for blob in layer.bottom], layer.name or _kind(layer)
-        if _kind(layer) == "Split":
+        inputs, name = [writers[blob] for blob in layer.bottom], layer.name or kind_of(layer)
+        if kind_of(layer) == "Split":
             writers |= dict.fromkeys(layer.top, inputs[0])
             continue
         while name in shapes:
             name += "_"
         try:
-            ours = dataclasses.replace(CONVERTERS[_kind(layer)](layer, shapes[inputs[0]]), name=name, inputs=inputs)
+            ours = dataclasses.replace(CONVERTERS[kind_of(layer)](layer, shapes[inputs[0]]), name=name, inputs=inputs)
             shapes[name] = ours.shape(*(shapes[source] for source in inputs))
         except ArgumentError as error:
-            raise ArgumentError(f"layer {name!r} ({_kind(layer)}): {error}") from None
+            raise ArgumentError(f"layer {name!r} ({kind_of(layer)}): {error}") from None
         converted.append(ours)
         originals[name] = layer
         writers |= dict.fromkeys(layer.top, name)
-    return Net(shape, converted), originals
+    return converted, originals, sinks
 
 
 def _drawn(net: Net, originals: dict[str, Any]) -> tuple[Arrays, Arrays]:
     key = jax.random.key(0)
     params, state = net.init(key)
-    for layer in net.layers:
+    for layer in (layer for layer in net.layers if layer.name in params):
         with blaming(layer):
             for part, initializer in fillers(originals[layer.name]).items():
                 if part in params.get(layer.name, {}):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from timl_jax._checks import Shape
-from timl_jax._errors import ArgumentError, MissingFileError
+from timl_jax._errors import ArgumentError, MissingFileError, cure
 from timl_jax.data import Transform
 from timl_jax.interop._caffe_schema import read_blob
 
@@ -28,7 +28,10 @@ def read_mean(mean: Any, layer: Any, prototxt: Path, required: bool) -> np.ndarr
         places = [Path(name), prototxt.parent / name, prototxt.parent / Path(name).name]
         mean = next((place for place in places if place.is_file()), None)
         if mean is None and required:
-            raise MissingFileError(f"{prototxt} subtracts the mean file {name}, which was not found; pass it as mean=")
+            option = cure("mean=", "--mean")
+            raise MissingFileError(
+                f"{prototxt} subtracts the mean file {name}, which was not found; pass it as {option}"
+            )
     if isinstance(mean, str | os.PathLike):
         mean = read_blob(mean)
     mean = _option(layer, "mean_value") if mean is None else mean
@@ -38,8 +41,8 @@ def read_mean(mean: Any, layer: Any, prototxt: Path, required: bool) -> np.ndarr
     return mean.reshape(()) if mean.size == 1 else mean[0] if mean.ndim == 4 and len(mean) == 1 else mean
 
 
-def input_shape(net: Any, layer: Any, mean: np.ndarray | None) -> Shape:
-    """Find one example's shape, after any crop."""
+def stated_shape(net: Any, layer: Any, mean: np.ndarray | None) -> tuple[Any, ...]:
+    """Find one example's shape, after any crop. A side that the files leave open is None."""
     declared = _option(layer, "shape") or net.input_shape
     if dims := (declared[0].dim if declared else net.input_dim):
         return tuple(dims[1:])
@@ -53,17 +56,44 @@ def input_shape(net: Any, layer: Any, mean: np.ndarray | None) -> Shape:
         _option(layer, "crop_size") or _option(layer, f"new_{side}") or _option(layer, side) or known
         for side, known in zip(("height", "width"), shape[1:], strict=True)
     ]
-    if None in sides:
-        raise ArgumentError("it does not state its input's size; pass input_shape=(channels, height, width)")
     return (channels, *sides)
 
 
-def transform(layer: Any, shape: Shape, mean: np.ndarray | None, scale: Any, bgr: bool) -> Transform:
-    """Combine the caller's options with the data layer's."""
+def input_shape(stated: tuple[Any, ...], asked: Sequence[int] | None) -> Shape:
+    """Let the caller's (channels, height, width), or (height, width), override what the files state."""
+    shape = stated if asked is None else tuple(asked if len(asked) != 2 else (*stated[:1], *asked))
+    if None in shape:
+        advice = cure("pass input_shape=(channels, height, width)", "pass --size")
+        raise ArgumentError(f"it does not state its input's size; {advice}")
+    if len(shape) != 3:
+        raise ArgumentError(f"its input must be images (channels, height, width), not {shape}")
+    return shape
+
+
+def is_bgr(stated: bool | None, sources: Sequence[tuple[str, Any]], required: bool) -> bool:
+    """Settle the order of three channels, given the data layers of both phases with their types."""
+    if stated is not None:
+        return stated
+    # Caffe decodes image files with OpenCV. A database holds whatever order its maker wrote.
+    if any(kind == "ImageData" or _option(layer, "force_color") for kind, layer in sources):
+        return True
+    if required:
+        advice = cure("bgr=True or bgr=False", "--bgr or --rgb")
+        raise ArgumentError(
+            f"it does not say whether the net was trained on BGR or RGB; pass {advice}. Nets that were trained on "
+            "image files, as ImageNet's were, take BGR, and Caffe's CIFAR examples take RGB"
+        )
+    return False
+
+
+def transform(layer: Any, shape: Shape, mean: np.ndarray | None, scale: Any, bgr: bool, resized: bool) -> Transform:
+    """Combine the caller's options with the data layer's. `resized` says that the files state another size."""
     if np.ndim(scale) == 0 and scale == 1:
         scale = _option(layer, "scale")
-    size = (_option(layer, "new_height") or shape[1], _option(layer, "new_width") or shape[2])
-    size = mean.shape[1:] if mean is not None and mean.ndim == 3 and mean.shape[1:] != (1, 1) else size
+    size: Shape = (_option(layer, "new_height") or shape[1], _option(layer, "new_width") or shape[2])
+    size = shape[1:] if resized else size
+    if mean is not None and mean.ndim == 3 and mean.shape[1:] not in ((1, 1), size):
+        mean, size = (mean.mean((1, 2)), size) if resized else (mean, mean.shape[1:])
     return Transform(
         mean=mean,
         scale=scale,

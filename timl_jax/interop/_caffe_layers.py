@@ -63,7 +63,7 @@ def _pooling(layer: Any, shape: Shape) -> L.Layer:
     _require(method != "STOCHASTIC", "pool: STOCHASTIC")
     window = image_size(shape) if options.global_pooling else _sides(options, "kernel_size", 0)
     stride, padding = _sides(options, "stride", 1), _sides(options, "pad", 0)
-    ceil_mode = enum_name(options, "round_mode") == "CEIL"
+    ceil_mode = options.ceil_mode and enum_name(options, "round_mode") == "CEIL"
     pool = (L.MaxPool if method == "MAX" else L.MeanPool)(window, stride=stride, padding=padding, ceil_mode=ceil_mode)
     if ceil_mode and not any(padding):  # Caffe then keeps a last window that starts past the image
         kept = tuple(-((slide.window - slide.size) // slide.stride) + 1 for slide in pool.windows(shape))

@@ -67,7 +67,7 @@ _MESSAGES = {
     "dilation:uint32* group:uint32=1",
     "InnerProduct": f"{_WEIGHTED} transpose:bool",
     "Pooling": f"{_SIDES} {_ENGINE} pool:MAX|AVE|STOCHASTIC kernel_size:uint32* stride:uint32* pad:uint32* "
-    "global_pooling:bool round_mode:CEIL|FLOOR",
+    "global_pooling:bool round_mode:CEIL|FLOOR ceil_mode:bool=true",
     "Lrn": f"{_ENGINE} local_size:uint32=5 alpha:double=1 beta:double=0.75 k:double=1 "
     "norm_region:ACROSS_CHANNELS|WITHIN_CHANNEL",
     "Dropout": "dropout_ratio:double=0.5",
@@ -112,6 +112,11 @@ def enum_name(message: Any, field: str) -> str:
     return message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number[getattr(message, field)].name
 
 
+def kind_of(layer: Any) -> str:
+    """Give a layer's type, under its new name if it has an old one."""
+    return layer.type if isinstance(layer.type, str) else OLD_TYPES.get(name := enum_name(layer, "type"), name)
+
+
 def read_prototxt(path: PathLike, *, strict: bool) -> Any:
     """Parse a net's definition. Unless `strict`, unknown fields are passed over."""
     text_format = require("google.protobuf.text_format", "caffe")
@@ -119,6 +124,8 @@ def read_prototxt(path: PathLike, *, strict: bool) -> Any:
         text = resolved.read_text("utf-8-sig", errors="replace")
     try:
         return text_format.Parse(text, _classes()["Net"](), allow_unknown_field=not strict)
+    except RecursionError:
+        raise FormatError(f"{path} is not a prototxt: its blocks are nested too deeply") from None
     except text_format.ParseError as error:
         raise FormatError(
             f"{path} is not a prototxt, or has an option that is not supported: {ascii(str(error))[1:-1]:.300}"
@@ -130,6 +137,8 @@ def read_weights(path: PathLike) -> dict[str, list[np.ndarray]]:
     weights = _classes()["Weights"]()
     with reading(path, "a caffemodel") as resolved:
         data = resolved.read_bytes()
+    if data.startswith(b"\x89HDF"):
+        raise FormatError(f"{path} holds HDF5 weights; have Caffe save them as a binary caffemodel (BINARYPROTO)")
     try:
         weights.MergeFromString(data)
     except require("google.protobuf.message", "caffe").DecodeError:
@@ -151,6 +160,7 @@ def read_blob(path: PathLike) -> np.ndarray:
 
 def _array(blob: Any, name: str) -> np.ndarray:
     shape = tuple(blob.shape.dim) if blob.HasField("shape") else (blob.num, blob.channels, blob.height, blob.width)
+    shape = shape if any(shape) else ()  # Caffe writes no shape for a scalar, such as a shared slope
     values = np.asarray(blob.data or blob.double_data, np.float32)
     if not values.size or values.size != np.prod(shape, dtype=float) or min(shape, default=1) < 0:
         raise FormatError(f"{name} is truncated or corrupt: it has {values.size} values for the shape {shape}")

@@ -42,7 +42,9 @@ def export_onnx(model: Model, path: PathLike) -> None:
         site = Site(graph.op, inputs, weights, net.input_shapes(layer)[0], net.shapes[layer.name])
         values[layer.name] = EXPORTERS[type(layer)](layer, site)
     for head in net.heads:
-        y = graph.op("Softmax", values[head], axis=1) if model.adds_softmax else values[head]
+        y = values[head]
+        if head in model.heads.scores:
+            y = graph.op("Softmax", y, axis=1) if model.heads.task.picks_one else graph.op("Sigmoid", y)
         graph.nodes.append(onnx.helper.make_node("Identity", [y], [head]))
 
     def port(name: str, shape: Any) -> Any:

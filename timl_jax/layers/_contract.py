@@ -18,7 +18,8 @@ from timl_jax.ops.layout import Layout, along, channels_first, channels_last
 
 Arrays = dict[str, Any]
 
-REGISTRY: dict[str, type["Layer"]] = {}
+# Every class of each type name, the oldest first.
+REGISTRY: dict[str, list[type["Layer"]]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Layer:
 
     def __init_subclass__(cls, layout: Layout = "NCHW") -> None:
         _checks.choice("layout", layout, ("NCHW", "NHWC"))
-        REGISTRY[cls.type_name()] = cls
+        REGISTRY.setdefault(cls.type_name(), []).append(cls)
         if layout == "NHWC":
             cls.apply = _with_channels_last(cls.apply)  # type: ignore[method-assign]
 

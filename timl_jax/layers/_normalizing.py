@@ -9,6 +9,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from timl_jax import _checks
 from timl_jax._checks import Shape
+from timl_jax._windows import MAX_PADDING
 from timl_jax.layers._contract import Arrays, Context, Layer, Unary, image_size, only, per_channel
 from timl_jax.ops.finish import finish, finish_by_batch
 from timl_jax.ops.layout import NHWC
@@ -92,7 +93,7 @@ class LRN(Layer, layout="NHWC"):
     def shape(self, *shapes: Shape) -> Shape:
         shape = only(shapes)
         image_size(shape)
-        _checks.integer("size", self.size)
+        _checks.within("size", _checks.integer("size", self.size), 1, MAX_PADDING)
         return shape
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:

@@ -9,10 +9,12 @@ import numpy as np
 from timl_jax._display import Table
 from timl_jax._errors import ArgumentError
 
+MAX_CONFUSED = 2**15
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
-    """How a model did on some data. With float targets there is only a loss.
+    """How a model did on some data. Only classification and segmentation have more than a loss.
 
     Attributes:
         count: the number of examples.
@@ -37,6 +39,8 @@ class Evaluation:
         """The counts of (true class, predicted class)."""
         labels, predictions = self._labelled()
         classes = len(self.class_names)
+        if classes > MAX_CONFUSED:
+            raise ArgumentError(f"{classes:,} classes are past the limit of {MAX_CONFUSED:,} for a confusion matrix")
         cells = (labels.astype(np.int64) * classes + predictions)[predictions >= 0]
         return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
 

@@ -1,10 +1,8 @@
 """The model file: one safetensors file, with the structure as JSON in its metadata."""
 
-import dataclasses
-import functools
+import contextlib
 import json
-import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Literal
 
 import jax
@@ -15,17 +13,16 @@ from timl_jax._devices import DeviceId, device
 from timl_jax._errors import ArgumentError, DTypeError, FormatError, TimlError
 from timl_jax._files import PathLike
 from timl_jax.data import Transform
-from timl_jax.model.held_out import HeldOut
+from timl_jax.layers import Layer
+from timl_jax.model import header
 from timl_jax.model.model import Model
+from timl_jax.model.seen import OldSplit, Seen
 from timl_jax.model.state import TrainState
 from timl_jax.model.tensors import flatten, read_tensors, unflatten, write_tensors
+from timl_jax.net import identity, serialize
 from timl_jax.net.net import Net
-from timl_jax.ops._operator import freeze
 
 Level = Literal["structure", "params", "state"]
-
-FORMAT_VERSION = 1
-_KEY = "timl_jax"
 
 
 def save(path: PathLike, model: Model | Net, *, level: Level = "params", train_state: TrainState | None = None) -> None:
@@ -38,19 +35,24 @@ def save(path: PathLike, model: Model | Net, *, level: Level = "params", train_s
     write_model(path, model, level, train_state)
 
 
-def load(path: PathLike, *, device_id: DeviceId | None = None) -> Model:
+def load(path: PathLike, *, device_id: DeviceId | None = None, layers: Collection[type[Layer]] = ()) -> Model:
     """Read a model of any level. Nothing that the file names is imported or run.
 
-    Without a `device_id`, the weights follow the data that they are used with.
+    Args:
+        device_id: without one, the weights follow the data that they are used with.
+        layers: classes of your own to use, whatever they compute. Otherwise a layer gets the class of its name that
+            computes what it did when it was saved.
     """
-    target = None if device_id is None else device(device_id)
-    return jax.device_put(ModelFile(path).model, target)
+    target, file = None if device_id is None else device(device_id), ModelFile(path)
+    return jax.device_put(file.model(file.net(layers)), target)
 
 
-def load_train_state(path: PathLike, optimizer: Any, *, device_id: DeviceId | None = None) -> TrainState:
+def load_train_state(
+    path: PathLike, optimizer: Any, *, device_id: DeviceId | None = None, layers: Collection[type[Layer]] = ()
+) -> TrainState:
     """Read a file of level "state", for an optimiser of the same kind as the one that was saved."""
-    target = None if device_id is None else device(device_id)
-    return jax.device_put(ModelFile(path).train_state(optimizer), target)
+    target, file = None if device_id is None else device(device_id), ModelFile(path)
+    return jax.device_put(file.train_state(file.net(layers), optimizer), target)
 
 
 def write_model(
@@ -71,79 +73,78 @@ def write_model(
         )
     if (level == "state") != (train_state is not None):
         raise ArgumentError("level='state' and train_state= go together")
-    header = {
-        "format": FORMAT_VERSION,
+    fields = {
         "level": level,
         "net": json.loads(model.net.to_json()),
+        "probes": identity.probes(model.net),
         "transform": model.transform.to_dict(),
         "class_names": model.class_names,
-        "classifier": model.classifier,
-        "ignore_label": model.ignore_label,
-        "held_out": model.held_out and dataclasses.asdict(model.held_out),
+        "task": {
+            "name": model.task,
+            "cost": model.cost,
+            "ignore_label": model.ignore_label,
+            "head_weights": dict(model.head_weights),
+        },
         "run": run,
     }
     if train_state is not None:
         trees |= train_state._asdict()
-        header["key"] = str(jax.random.key_impl(train_state.key))
+        fields["key"] = str(jax.random.key_impl(train_state.key))
     elif level == "params":
         trees["params"], trees["state"] = model.weights
     if level != "structure":
         model.net.check_weights(trees["params"], trees["state"])
+        fields["old_split"] = model.trained_on.old_split and model.trained_on.old_split._asdict()
+        trees["trained_on"] = model.trained_on.digests if len(model.trained_on.digests) else None
     tensors = flatten(**trees)
-    write_tensors(path, tensors, {_KEY: json.dumps(header | {"checksum": _checksum(tensors)})})
+    write_tensors(path, tensors, header.write(fields, tensors))
 
 
 class ModelFile:
-    """The checked contents of a model file."""
+    """The contents of a model file, with its header in the newest format."""
 
     def __init__(self, path: PathLike) -> None:
         self.path = path
         self.tensors, metadata = read_tensors(path, "a model file")
+        with self._explained():
+            self.header = header.read(metadata, path)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            self.header = json.loads(metadata[_KEY])
-            version = int(self.header["format"])
-        except (LookupError, TypeError, ValueError):
-            raise FormatError(f"{path} is a safetensors file, but not a timl-jax model") from None
-        if version > FORMAT_VERSION:
-            raise FormatError(
-                f"{path} has format {version}, newer than the {FORMAT_VERSION} known here; upgrade timl-jax"
-            )
+            yield
+        except FormatError:
+            raise
+        except TimlError as error:
+            raise FormatError(f"cannot load {self.path}: {error}") from None
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+            raise FormatError(f"{self.path} has a corrupt header: {error!r:.200}") from None
 
     def tree(self, prefix: str, like: Any) -> Any:
         """Read one of the file's pytrees."""
         return unflatten(prefix, like, self.tensors, self.path)
 
-    @functools.cached_property
-    def model(self) -> Model:
-        """The model, on the host."""
-        try:
-            header = self.header
-            net, held_out = Net.from_json(json.dumps(header["net"])), header["held_out"]
-            params = state = None
-            if header["level"] != "structure":
-                params, state = map(self.tree, ("params", "state"), net.weight_shapes)
-            if header["checksum"] != _checksum(self.tensors):
-                raise FormatError(f"{self.path} is corrupt: its weights do not match their checksum")
-            return Model(
-                net,
-                params,
-                state,
-                Transform(**header["transform"]),
-                header["class_names"],
-                classifier=header["classifier"],
-                ignore_label=header["ignore_label"],
-                held_out=held_out and HeldOut(**{name: freeze(value) for name, value in held_out.items()}),
-            )
-        except FormatError:
-            raise
-        except TimlError as error:
-            raise FormatError(f"cannot load {self.path}: {error}") from None
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise FormatError(f"{self.path} has a corrupt header: {error!r}") from None
+    def net(self, layers: Collection[type[Layer]] = ()) -> Net:
+        """Build the net. `layers` is as for `load`."""
+        with self._explained():
+            return Net(**serialize.net_arguments(self.header["net"], identity.chooser(self.header["probes"], layers)))
 
-    def train_state(self, optimizer: Any) -> TrainState:
+    def model(self, net: Net) -> Model:
+        """Check the tensors, and give the model on the host."""
+        with self._explained():
+            fields, params, state = self.header, None, None
+            if fields["level"] != "structure":
+                params, state = map(self.tree, ("params", "state"), net.weight_shapes)
+            header.check_tensors(fields, self.tensors, self.path)
+            task, split = dict(fields["task"]), fields["old_split"]
+            seen = Seen(old_split=split and OldSplit(**split))
+            seen = seen.including(self.tensors.get("trained_on", np.zeros(0, "<u8")))
+            transform, names = Transform(**fields["transform"]), fields["class_names"]
+            return Model(net, params, state, transform, names, task=task.pop("name"), trained_on=seen, **task)
+
+    def train_state(self, net: Net, optimizer: Any) -> TrainState:
         """Rebuild the training state, on the host."""
-        model = self.model
+        model = self.model(net)
         if self.header["level"] != "state":
             raise FormatError(f"{self.path} was saved at level {self.header['level']!r}, with no training state")
 
@@ -155,10 +156,3 @@ class ModelFile:
             return TrainState(*map(self.tree, TrainState._fields, like))
         except FormatError as error:
             raise FormatError(f"{error}; it was saved with another optimiser") from None
-
-
-def _checksum(tensors: Mapping[str, np.ndarray]) -> int:
-    checksum = 0
-    for name in sorted(tensors):
-        checksum = zlib.crc32(tensors[name].reshape(-1).view(np.uint8).data, checksum)
-    return checksum

@@ -1,8 +1,9 @@
 """The `Model`."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,33 +11,41 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
-from timl_jax import _checks
+from timl_jax import _checks, _tasks
 from timl_jax._display import listing
-from timl_jax._errors import ArgumentError, DTypeError
+from timl_jax._errors import ArgumentError, DTypeError, FileError
+from timl_jax._files import PathLike
+from timl_jax._tasks import CostName, TaskName
 from timl_jax.data import Dataset, Transform
-from timl_jax.data._dataset import as_array, checked_names
-from timl_jax.data._images import read_into
+from timl_jax.data._classes import checked_names, for_unnamed_outputs
+from timl_jax.data._dataset import as_array
+from timl_jax.data._images import refuse_unreadable
 from timl_jax.layers import Conv, ConvTranspose, Dense
 from timl_jax.layers._contract import Arrays
 from timl_jax.model.evaluation import Evaluation
-from timl_jax.model.held_out import HeldOut
+from timl_jax.model.heads import Heads, task_for_targets, unsaid_task
+from timl_jax.model.image_files import ImageFiles
 from timl_jax.model.inference import over_batches
-from timl_jax.model.objective import Cost, Objective, Totals, last_scores, softmax_heads
+from timl_jax.model.objective import Cost, Objective, Totals, checked_cost, too_few_outputs
+from timl_jax.model.seen import Seen
 from timl_jax.net.call import check_images
 from timl_jax.net.net import Net
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """A net with its weights and its preprocessing. As a pytree, its leaves are `params` and `state`.
+    """A net with its weights, its preprocessing and its task. As a pytree, its leaves are `params` and `state`.
 
     Attributes:
         params: the trained weights, or None for a file that holds only the structure.
         transform: from raw pixels to the net's input, with no random choices.
         class_names: the name of each output, or None.
-        classifier: whether the outputs are class scores, which `predict` turns into probabilities.
-        ignore_label: a label that `evaluate` leaves out.
-        held_out: how `timl train` split its data, if it did.
+        task: what the outputs mean: "classification", "multi_label", "segmentation", "regression", or "features",
+            which is the net's output as it is. By default several outputs are the scores of classes.
+        cost: the built-in cost that `evaluate` reports, if it is not the task's.
+        ignore_label: a label that `fit` and `evaluate` leave out.
+        head_weights: by head, its weight in a built-in cost, if that is not 1. A head of weight 0 is only an output.
+        trained_on: the record by which `timl train` and `timl eval` keep training images out of their scores.
     """
 
     net: Net
@@ -45,9 +54,11 @@ class Model:
     transform: Transform = dataclasses.field(default_factory=Transform)
     class_names: Sequence[str] | None = None
     _: dataclasses.KW_ONLY
-    classifier: bool = True
+    task: TaskName | None = None
+    cost: CostName | None = None
     ignore_label: int | None = None
-    held_out: HeldOut | None = None
+    head_weights: Mapping[str, float] | Sequence[tuple[str, float]] = ()
+    trained_on: Seen = dataclasses.field(default_factory=Seen)
 
     def __post_init__(self) -> None:
         if not isinstance(self.net, Net) or len(self.net.input_shape) != 3:
@@ -63,6 +74,22 @@ class Model:
         vars(self).update(transform=transform, class_names=checked_names(self.class_names))
         if self.class_names is not None and len(self.class_names) != self.net.output_shape[0]:
             raise ArgumentError(f"there are {len(self.class_names)} class names for {self.net.output_shape[0]} outputs")
+        self._check_task()
+
+    def _check_task(self) -> None:
+        task, output = unsaid_task(self.net) if self.task is None else _tasks.named(self.task), self.net.output_shape
+        if not task.fits_outputs(output):
+            raise ArgumentError(
+                too_few_outputs() if output[0] == 1 else f"{task.name} cannot have the outputs {output}"
+            )
+        if callable(cost := checked_cost(self.cost)):
+            raise DTypeError("a model keeps only a built-in cost; pass your own to fit and evaluate")
+        weights = {head: float(_checks.within("a head's weight", w, 0)) for head, w in dict(self.head_weights).items()}
+        if not set(weights) <= set(self.net.heads) or weights.get(self.net.heads[-1]) == 0:
+            raise ArgumentError(f"head_weights must name some of {listing(self.net.heads)}, and not give the last 0")
+        pairs = tuple((head, weights[head]) for head in self.net.heads if weights.get(head, 1) != 1)
+        ignored = None if self.ignore_label is None else _checks.integer("ignore_label", self.ignore_label, -(2**31))
+        vars(self).update(task=task.name, cost=cost, head_weights=pairs, ignore_label=ignored)
 
     @property
     def raw_shape(self) -> _checks.Shape:
@@ -81,20 +108,20 @@ class Model:
             raise ArgumentError("this model was saved as structure only, with no weights; train it with fit")
         return self.params, self.state or {}
 
-    @property
-    def adds_softmax(self) -> bool:
-        """Whether `predict` applies a softmax to the net's outputs."""
-        return self.classifier and self.net.output_shape[0] > 1 and not softmax_heads(self.net)
+    @functools.cached_property
+    def heads(self) -> Heads:
+        """The net's outputs under the model's task."""
+        return Heads(self.net, _tasks.TASKS[str(self.task)], tuple(dict(self.head_weights).items()))
 
     def apply(self, x: ArrayLike) -> Any:
         """Run the net on input that is already transformed, and return its own output. This works under `jit`."""
         return self.net.apply(*self.weights, x)[0]
 
     def predict(self, images: Any, *, batch_size: int | None = None) -> Any:
-        """Give class probabilities, as NumPy arrays, for raw NCHW images, image files or a `Dataset`.
+        """Give the task's result, as NumPy arrays, for raw NCHW images, image files or a `Dataset`.
 
-        One image or one path gives a result with no batch axis, and several heads give a dict.
-        A model that was trained on float targets gives the net's own output.
+        A task with classes gives probabilities, and any other the net's own output. One image or one path gives a
+        result with no batch axis, and several heads give a dict.
         """
         if _checks.is_traced(images):
             raise DTypeError("predict reads concrete images; under jit, use model.apply(model.transform(images))")
@@ -102,29 +129,21 @@ class Model:
             return jax.tree.map(lambda y: y[0], self.predict([images]))
         images = images.images if isinstance(images, Dataset) else images
         if isinstance(images, Sequence) and all(isinstance(each, str | os.PathLike) for each in images):
-            images = _Files(images, self.raw_shape, 255 if self.transform.pixel_max == 1 else 1)
-        else:
-            images = as_array("images", images)
-            if images.ndim == 3 and (images.shape == self.raw_shape or self.transform.resize):
-                return jax.tree.map(lambda y: y[0], self.predict(images[None]))
-            self.check_images(images)
-        parts = over_batches(_predict, None, self, [images], batch_size)
-        return jax.tree.map(lambda *each: np.concatenate(each)[: len(images)], *parts)
+            outputs, failures = predict_files(self, images, batch_size)
+            refuse_unreadable(failures)
+            return outputs
+        images = as_array("images", images)
+        if images.ndim == 3 and self._takes(images.shape):
+            return jax.tree.map(lambda y: y[0], self.predict(images[None]))
+        self.check_images(images)
+        return _predict_all(self, images, batch_size)
 
     def evaluate(
         self, data: Dataset, *, cost: Cost = None, top_n: int = 5, batch_size: int | None = None
     ) -> Evaluation:
         """Score the model on every example. Classes are matched by name; `cost` is as for `fit`."""
-        objective = Objective(cost or ("cross_entropy" if self.classifier else None), None, self.ignore_label, top_n)
-        data = self.checked_data(data, objective)
-        parts = over_batches(_evaluate, objective, self, [data.images, data.labels], batch_size)
-        totals, *pairs = zip(*parts, strict=True)
-        loss, accuracy, top_n_accuracy = Totals(*zip(*totals, strict=True)).means()
-        labels = best = None
-        if accuracy is not None:
-            labels, best = (np.concatenate(each, dtype=np.int32)[: len(data)] for each in pairs)
-            labels[labels == self.ignore_label] = -1
-        return Evaluation(len(data), loss, accuracy, top_n, top_n_accuracy, self.output_names, labels, best)
+        objective = self.objective(data, cost, top_n)
+        return evaluate_checked(self, self.checked_data(data, objective), objective, batch_size)
 
     def with_classes(self, names: Sequence[str], *, seed: int = 0) -> "Model":
         """Give the model a new head for fine-tuning: its last weighted layer, drawn afresh for these classes."""
@@ -145,30 +164,51 @@ class Model:
             fresh = [name for name in layers if name == head.name or net.shapes[name] != self.net.shapes[name]]
             drawn = net.init(jax.random.key(seed), only=fresh)
             params, state = (old | new for old, new in zip(self.weights, drawn, strict=True))
-        return dataclasses.replace(self, net=net, params=params, state=state, class_names=names, classifier=True)
+        task: Any = (
+            self.task if self.heads.task.has_classes and self.heads.task.fits_outputs(net.output_shape) else None
+        )
+        return dataclasses.replace(self, net=net, params=params, state=state, class_names=names, task=task, cost=None)
 
-    def check_images(self, images: Any) -> None:
-        """Refuse a batch of raw images of the wrong shape, or in the wrong range."""
-        resized = self.transform.resize and images.ndim == 4 and images.shape[1] == self.raw_shape[0]
-        check_images(images.shape, images.shape[1:] if resized else self.raw_shape, "the model")
-        self.transform.check_pixels(images[:: max(len(images) // 256, 1)])
-
-    def checked_data(self, data: Dataset, objective: Objective) -> Dataset:
-        """Refuse data that does not fit the model, and renumber its classes to match."""
+    def objective(self, data: Dataset, cost: Cost = None, top_n: int = 5) -> Objective:
+        """Give the way to score this model on some data. Plain outputs are scored as whatever the targets are."""
         if not isinstance(data, Dataset):
             raise DTypeError(
                 f"expected a Dataset, such as data.test or Dataset(images, labels); got {type(data).__name__}"
             )
+        task, cost = self.heads.task, checked_cost(cost or self.cost)
+        if task.has_classes and data.task not in (None, task.name):
+            raise ArgumentError(f"the model's task is {task.name}, but the data's is {data.task}")
+        if not task.has_classes and not callable(cost):
+            if data.task not in (None, "features"):
+                task = _tasks.named(data.task)
+            elif task.name == "features" or not task.fits_targets(data.labels, self.net.output_shape):
+                task = task_for_targets(self.net, data.labels, cost)
+        return Objective(self.net, task.name, cost, self.ignore_label, self.heads.head_weights, top_n)
+
+    def check_images(self, images: Any) -> None:
+        """Refuse a batch of raw images of the wrong shape, or in the wrong range."""
+        if not self._takes(images.shape[1:]):
+            check_images(images.shape, self.raw_shape, "the model")
+        self.transform.pixels.check(images[:: max(len(images) // 256, 1)])
+
+    def _takes(self, shape: _checks.Shape) -> bool:
+        return shape == self.raw_shape or (self.transform.resize and len(shape) == 3 and shape[0] == self.raw_shape[0])
+
+    def checked_data(self, data: Dataset, objective: Objective) -> Dataset:
+        """Refuse data that does not fit the model, and renumber its classes to match."""
         if not len(data):
             raise ArgumentError("the data set is empty")
         self.check_images(data.images)
-        data = data.with_class_order(self.class_names)
-        objective.check_targets(self.net, data.labels)
+        names = self.class_names
+        if names is None and data.class_names is not None and _tasks.TASKS[str(objective.task)].has_classes:
+            names = for_unnamed_outputs(data.class_names, self.net.output_shape[0])
+        data = data.with_class_order(names)
+        objective.check_targets(data.labels)
         return data
 
     def __repr__(self) -> str:
         classes = f", {len(self.class_names)} classes: {listing(self.class_names)}" if self.class_names else ""
-        return f"Model({self.net!r}{classes})"
+        return f"Model({self.net!r}, {self.task}{classes})"
 
     def _repr_html_(self) -> str:
         table = self.net.summary()
@@ -194,33 +234,36 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class _Files:
-    """Image files, read a batch at a time."""
+def predict_files(
+    model: Model, paths: Sequence[PathLike], batch_size: int | None = None
+) -> tuple[Any, dict[int, FileError]]:
+    """Give a result for every file and, by row, the errors of those that cannot be read, whose results mean nothing."""
+    files = ImageFiles(paths, model.raw_shape, model.transform.pixels)
+    return _predict_all(model, files, batch_size), dict(sorted(files.failures.items()))
 
-    paths: Sequence[Any]
-    shape: _checks.Shape
-    divisor: int
 
-    def __len__(self) -> int:
-        return len(self.paths)
+def evaluate_checked(model: Model, data: Dataset, objective: Objective, batch_size: int | None = None) -> Evaluation:
+    """Score a model on what `Model.checked_data` gave."""
+    totals, pairs = zip(*over_batches(_evaluate, objective, model, [data.images, data.labels], batch_size), strict=True)
+    loss, accuracy, top_n_accuracy = Totals(*zip(*totals, strict=True)).means()
+    labels = best = None
+    if accuracy is not None:
+        labels, best = (np.concatenate(each, dtype=np.int32)[: len(data)] for each in zip(*pairs, strict=True))
+        labels[labels == model.ignore_label] = -1
+    return Evaluation(len(data), loss, accuracy, objective.top_n, top_n_accuracy, model.output_names, labels, best)
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        images = read_into(np.empty((len(self.paths[rows]), *self.shape), np.uint8), self.paths[rows])
-        return images if self.divisor == 1 else images / np.float32(self.divisor)
+
+def _predict_all(model: Model, images: Any, batch_size: int | None) -> Any:
+    parts = over_batches(_predict, None, model, [images], batch_size)
+    return jax.tree.map(lambda *each: np.concatenate(each)[: len(images)], *parts)
 
 
 def _predict(_: None, model: Model, images: jax.Array, count: jax.Array) -> Any:
-    outputs = model.apply(model.transform(images))
-    return jax.tree.map(lambda y: jax.nn.softmax(y, 1), outputs) if model.adds_softmax else outputs
+    return model.heads.predictions(model.apply(model.transform(images)))
 
 
-def _evaluate(objective: Objective, model: Model, images: Any, targets: Any, count: Any) -> tuple[Totals, Any, Any]:
-    """Give the totals and, for labels, the labels as they are after any crop and the best classes."""
-    x, targets = model.transform.with_targets(images, targets)
-    logits, _ = model.net.logits.apply(*model.weights, x)
-    totals = objective.totals(model.net, logits, targets, jnp.arange(len(x)) < count)
-    if _checks.is_float(targets):
-        return totals, None, None
-    scores = last_scores(model.net, logits, targets)
-    return totals, targets, jnp.where(jnp.isnan(scores).any(1), -1, scores.argmax(1))
+def _evaluate(objective: Objective, model: Model, images: Any, targets: Any, count: Any) -> tuple[Totals, Any]:
+    """Give the totals and, if there is an accuracy, the true classes as they are after any crop and the best ones."""
+    x, targets = model.transform.with_targets(images, targets, task=objective.task)
+    logits, _ = objective.heads(targets).logits.apply(*model.weights, x)
+    return objective.totals(logits, targets, jnp.arange(len(x)) < count), objective.classes(logits, targets)

@@ -2,23 +2,28 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from timl_jax import _checks
-from timl_jax._errors import ArgumentError
-from timl_jax.layers import Softmax
+from timl_jax import _checks, _tasks
+from timl_jax._errors import ArgumentError, cure
+from timl_jax._tasks import CostName, TaskName
+from timl_jax.model.heads import Heads, HeadWeights, task_for_targets
 from timl_jax.net.net import Net
 from timl_jax.ops import costs
 from timl_jax.ops.layout import along
 from timl_jax.ops.ranking import label_rank
 
-Cost = Literal["cross_entropy", "mean_square_error"] | Callable[[Any, Any], Any] | None
+Cost = CostName | Callable[[Any, Any], Any] | None
 
-_TERMS = {"cross_entropy": costs.cross_entropy_terms, "mean_square_error": costs.square_error_terms}
+_TERMS = {
+    "cross_entropy": costs.cross_entropy_terms,
+    "binary_cross_entropy": costs.binary_cross_entropy_terms,
+    "mean_square_error": costs.square_error_terms,
+}
 
 
 class Totals(NamedTuple):
@@ -37,54 +42,78 @@ class Totals(NamedTuple):
         return (loss, correct / labelled, top_n / labelled) if labelled else (loss, None, None)
 
 
+def checked_cost(cost: Cost) -> Cost:
+    """Give a built-in cost as its name, and any other as it is."""
+    # A final Softmax is taken off, so the two cross-entropies are the same.
+    names: dict[Any, CostName] = {
+        costs.cross_entropy: "cross_entropy",
+        costs.multinomial_cross_entropy: "cross_entropy",
+        costs.mean_square_error: "mean_square_error",
+    }
+    if callable(cost):
+        return next((name for function, name in names.items() if cost is function), cost)
+    _checks.choice("cost", cost, (None, *_TERMS))
+    return cost
+
+
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """A cost with its options. With no cost, labels get cross-entropy and float targets the square error."""
+    """How a net's outputs are scored. Without a task, it is the one that the targets' dtype and shape suggest."""
 
+    net: Net
+    task: TaskName | None = None
     cost: Cost = None
-    class_weight: tuple[float, ...] | None = None
     ignore_label: int | None = None
+    head_weights: HeadWeights = ()
     top_n: int = 5
+    class_weight: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
-        if self.cost in (costs.cross_entropy, costs.mean_square_error):
-            vars(self).update(cost=self.cost.__name__)  # type: ignore[union-attr]
-        elif self.cost is costs.multinomial_cross_entropy:  # a final Softmax is taken off, so these are the same
-            vars(self).update(cost="cross_entropy")
-        if not callable(self.cost):
-            _checks.choice("cost", self.cost, (None, *_TERMS))
+        _checks.choice("task", self.task, (None, *_tasks.TASKS))
         _checks.integer("top_n", self.top_n)
+        vars(self).update(cost=checked_cost(self.cost))
 
-    def weighted(self, net: Net, class_weight: Sequence[float] | None) -> "Objective":
+    def weighted(self, class_weight: Sequence[float] | None) -> "Objective":
         """Give each of the net's classes a weight, or none."""
-        weights, classes = None if class_weight is None else tuple(map(float, class_weight)), net.output_shape[0]
+        weights, classes = None if class_weight is None else tuple(map(float, class_weight)), self.net.output_shape[0]
         if weights is not None and not (
             len(weights) == classes and all(0 <= w < np.inf for w in weights) and any(weights)
         ):
             raise ArgumentError(f"class_weight must be {classes} numbers of at least 0, not all 0; got {weights}")
         return dataclasses.replace(self, class_weight=weights)
 
-    def check_targets(self, net: Net, targets: Any) -> None:
-        """Refuse labels that the net has no output for, and targets that are not finite."""
-        step = max(2**24 // max(targets[:1].size, 1), 1)
-        for start in range(0, len(targets), step):
-            some = np.asarray(targets[start : start + step])
-            if _checks.is_float(some) and not callable(self.cost) and not np.isfinite(some).all():
+    def heads(self, targets: Any) -> Heads:
+        """Give the net's heads under the task that targets like these are read by."""
+        unsaid = self.task is None or (self.task == "features" and not callable(self.cost))
+        task = task_for_targets(self.net, targets, self.cost) if unsaid else _tasks.TASKS[str(self.task)]
+        return Heads(self.net, task, self.head_weights)
+
+    def check_targets(self, targets: Any) -> None:
+        """Refuse targets that are not the task's or not finite, and labels that the net has no output for."""
+        if callable(self.cost):
+            return
+        task, output = self.heads(targets).task, self.net.output_shape
+        for part in _tasks.in_parts(targets):
+            if _checks.is_float(part) and not np.isfinite(part).all():
                 raise ArgumentError("some targets are NaN or infinite; leave those examples out")
-            if not callable(self.cost) and _are_labels(some, len(net.output_shape) + 1):
-                classes = net.output_shape[0]
-                _checks.indices(f"labels for a net with {classes} outputs", some[some != self.ignore_label], 0, classes)
+            if task.are_labels(part, output):
+                _checks.indices(
+                    f"labels for a net with {output[0]} outputs", part[part != self.ignore_label], 0, output[0]
+                )
+        if not task.fits_targets(targets, output):
+            advice = cure("reshape or cast them, or state another task=", "use data of that kind")
+            raise ArgumentError(
+                f"{task.name} with outputs {output} takes {task.targets}, but the targets are {targets.dtype} "
+                f"{targets.shape}; {advice}"
+            )
 
-    def classifies(self, net: Net, targets: Any) -> bool:
-        """Tell whether training on targets like these makes the net's outputs class scores."""
-        labels = _are_labels(targets, len(net.output_shape) + 1)
-        return net.output_shape[0] > 1 and (labels or self.cost == "cross_entropy")
-
-    def totals(self, net: Net, logits: Any, targets: jax.Array, mask: jax.Array) -> Totals:
-        """Score the output of `net.logits`. Built-in costs add up over the heads; the last gives the accuracy."""
-        heads = {name: _fitted(y, targets) for name, y in _by_head(net, logits).items()}
-        scores = heads[net.heads[-1]]
-        labelled = _are_labels(targets, scores.ndim) and targets.shape[1:] == scores.shape[2:]
+    def totals(self, logits: Any, targets: jax.Array, mask: jax.Array) -> Totals:
+        """Score the output of `heads.logits`. Built-in costs add up over the heads; the last gives the accuracy."""
+        heads = self.heads(targets)
+        scores = self._scores(heads, logits, self.net.heads[-1], targets)
+        # One's own cost may learn features from the class of each example.
+        labelled = heads.task.are_labels(targets, self.net.output_shape) and targets.shape[1:] == scores.shape[2:]
+        labelled |= heads.task.name == "features" and targets.ndim == 1 and targets.dtype.kind in "iu"
         if not labelled and (self.class_weight or self.ignore_label is not None):
             raise ArgumentError("class_weight and ignore_label need integer labels, one an example or one a pixel")
         counted, labels = mask, targets
@@ -96,34 +125,41 @@ class Objective:
         if self.class_weight:
             weights *= jnp.array(self.class_weight, scores.dtype).take(labels)
         if not callable(self.cost):
-            values: Any = sum(self._built_in(net, name, y, labels) for name, y in heads.items())
+            values: Any = sum(
+                weight * self._built_in(heads, head, self._scores(heads, logits, head, targets), labels)
+                for head, weight in heads.weights.items()
+            )
             values = values if labelled else values.sum(range(1, values.ndim))
         elif weights.ndim == 1:
-            values = self._custom(logits, labels)
+            values = self.own_cost(logits, labels)
         elif self.class_weight:
             raise ArgumentError("class_weight cannot reach the pixels inside your own cost; weight them there")
         else:
-            values, weights = self._custom(logits, targets), mask.astype(scores.dtype)
+            values, weights = self.own_cost(logits, targets), mask.astype(scores.dtype)
         sums = [(jnp.where(weights > 0, values, 0) * weights).sum(), weights.sum()]
-        if labelled and scores.shape[1] > 1:
-            rank = jnp.where(labels.astype(int) < scores.shape[1], label_rank(scores, labels), self.top_n)
+        if (pair := self.classes(logits, labels)) is not None:
+            labels = pair[0].astype(int)
+            counted = jnp.broadcast_to(counted if labelled else along(mask, 0, labels.ndim), labels.shape)
+            rank = jnp.where(labels < scores.shape[1], label_rank(scores, labels), self.top_n)
             sums += [
                 flags.sum(dtype=scores.dtype)
                 for flags in (counted & (rank == 0), counted & (rank < self.top_n), counted)
             ]
         return Totals(*sums, *[jnp.zeros_like(sums[1])] * (5 - len(sums)))
 
-    def _built_in(self, net: Net, head: str, scores: jax.Array, targets: jax.Array) -> Any:
-        cost = self.cost or ("cross_entropy" if _are_labels(targets, scores.ndim) else "mean_square_error")
-        if cost == "cross_entropy" and scores.shape[1] == 1:
-            raise ArgumentError(
-                "cross-entropy needs one output a class, so at least two; for a number, use float targets"
-            )
-        if cost == "mean_square_error" and head in softmax_heads(net):
-            scores = jax.nn.softmax(scores, 1)
-        return _TERMS[str(cost)](scores, targets, 1)
+    def classes(self, logits: Any, targets: jax.Array) -> tuple[jax.Array, jax.Array] | None:
+        """Give the true and the best classes, if the task has an accuracy. Scores with a NaN give -1."""
+        heads = self.heads(targets)
+        scores = self._scores(heads, logits, self.net.heads[-1], targets)
+        if not heads.task.picks_one:
+            return None
+        labels = targets.argmax(1) if targets.shape == scores.shape else targets
+        if _checks.is_float(labels) or labels.shape[1:] != scores.shape[2:]:  # only one's own cost takes these
+            return None
+        return labels, jnp.where(jnp.isnan(scores).any(1), -1, scores.argmax(1))
 
-    def _custom(self, outputs: Any, targets: jax.Array) -> jax.Array:
+    def own_cost(self, outputs: Any, targets: jax.Array) -> jax.Array:
+        """Give the caller's own cost of each example."""
         cost: Any = self.cost
         if any(y.shape[1:2] == (1,) and y.ndim == targets.ndim + 1 for y in jax.tree.leaves(outputs)):
             # In batches of one, (N, 1) against (N,) cannot broadcast to (N, N).
@@ -135,25 +171,24 @@ class Objective:
             raise ArgumentError(f"a cost must give one value an example, {targets.shape[:1]}; got {jnp.shape(values)}")
         return values
 
+    def _scores(self, heads: Heads, logits: Any, head: str, targets: jax.Array) -> jax.Array:
+        """Give a head's output as it is compared with the targets: without a 1x1 pixel that they lack."""
+        scores = heads.by_name(logits)[head]
+        return scores[:, :, 0, 0] if scores.shape[2:] == (1, 1) and targets.ndim <= 2 else scores
 
-def softmax_heads(net: Net) -> list[str]:
-    """Name the heads that are a `Softmax`."""
-    return [layer.name for layer in net.layers if isinstance(layer, Softmax) and layer.name in net.heads]
-
-
-def last_scores(net: Net, outputs: Any, targets: jax.Array) -> jax.Array:
-    """Give the last head's output, as it is compared with the targets."""
-    return _fitted(_by_head(net, outputs)[net.heads[-1]], targets)
-
-
-def _by_head(net: Net, outputs: Any) -> dict[str, jax.Array]:
-    return outputs if len(net.heads) > 1 else {net.heads[0]: outputs}
-
-
-def _fitted(scores: jax.Array, targets: jax.Array) -> jax.Array:
-    """Drop the 1x1 pixel that global pooling leaves in Caffe's nets."""
-    return scores[:, :, 0, 0] if scores.shape[2:] == (1, 1) and targets.ndim <= 2 else scores
+    def _built_in(self, heads: Heads, head: str, scores: jax.Array, targets: jax.Array) -> jax.Array:
+        cost = self.cost or heads.task.cost
+        if cost == "cross_entropy" and scores.shape[1] == 1:
+            raise ArgumentError(too_few_outputs())
+        if cost == "mean_square_error" and head in heads.finished:
+            scores = heads.activate(scores)
+        if not heads.task.picks_one and targets.ndim == 1 and scores.shape[1:] == (1,):
+            targets = targets[:, None]
+        return _TERMS[str(cost)](scores, targets, 1)
 
 
-def _are_labels(targets: Any, output_rank: int) -> bool:
-    return targets.dtype.kind in "iu" and targets.ndim < output_rank
+def too_few_outputs() -> str:
+    """Say why one output cannot tell classes apart."""
+    return "choosing a class needs one output a class, so at least two" + cure(
+        '; for a number, pass task="regression", and for yes or no, task="multi_label"', ""
+    )

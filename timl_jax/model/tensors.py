@@ -27,6 +27,9 @@ def read_tensors(path: PathLike, what: str) -> tuple[dict[str, np.ndarray], dict
         # Opening it first gives the usual errors for a folder or a missing permission.
         with resolved.open("rb"), safetensors.safe_open(resolved, "numpy") as file:
             metadata = file.metadata() or {}
+            for name in file.keys():  # noqa: SIM118 (it is no dict)
+                if (dtype := file.get_slice(name).get_dtype()).startswith(("F4", "F6_", "F8")):
+                    raise FormatError(f"{path} holds {name} as {dtype}; save the weights with 16 or 32 bits")
         return safetensors.numpy.load_file(resolved), metadata
 
 

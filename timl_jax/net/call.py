@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from timl_jax import _checks
 from timl_jax._checks import Shape
 from timl_jax._display import listing
-from timl_jax._errors import ArgumentError
+from timl_jax._errors import ArgumentError, cure
 from timl_jax.layers import Context
 from timl_jax.layers._contract import Arrays
 from timl_jax.net import graph
@@ -31,12 +31,16 @@ def check_images(shape: Shape, expected: Sequence[int], what: str) -> None:
     """Refuse a batch whose examples do not have the shape `expected`, with the cure."""
     if shape[1:] == tuple(expected):
         return
-    cure = "read them at that size, or build the net with their input_shape"
-    if len(shape) == 4 and (shape[3], *shape[1:3]) == tuple(expected):
-        cure = "they look channels-last (NHWC), so transpose them with (0, 3, 1, 2)"
+    advice = cure("read them at that size, or build the net with their input_shape", "give data of that shape")
+    if len(shape) == 4 and shape[3] == expected[0] != shape[1]:
+        advice = "they look channels-last (NHWC), so transpose them with (0, 3, 1, 2)"
     elif (1, *shape[1:]) == tuple(expected):
-        cure = "add their channel axis with images[:, None]"
-    raise ArgumentError(f"{what} takes images of shape {tuple(expected)} (NCHW), got a batch {shape}; {cure}")
+        advice = "add their channel axis with images[:, None]"
+    elif len(shape) == len(expected) == 3 and shape[2] == expected[0] != shape[0]:
+        advice = "it looks like one channels-last (HWC) image, so transpose it with (2, 0, 1)"
+    elif (1, *shape) == tuple(expected):
+        advice = "it looks like one grey image, so add its channel axis with image[None]"
+    raise ArgumentError(f"{what} takes images of shape {tuple(expected)} (NCHW), got {shape}; {advice}")
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import jax
@@ -15,12 +16,14 @@ from timl_jax import _checks
 from timl_jax._checks import Shape
 from timl_jax._display import listing
 from timl_jax._errors import ArgumentError, DTypeError
-from timl_jax.layers import Layer
+from timl_jax._tasks import is_vector
+from timl_jax.layers import Flatten, Layer, Linear, Reshape
 from timl_jax.layers._contract import Arrays
 from timl_jax.ops._operator import freeze
 from timl_jax.ops.conv.choose import METHODS, Method
 
 INPUT = "input"
+MAX_VALUES = 2**31
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -52,6 +55,29 @@ class Graph:
     def output_shape(self) -> Shape:
         """One example's shape at the last head."""
         return self.shapes[self.heads[-1]]
+
+    def leading_to(self, head: str) -> list[Layer]:
+        """List a head and the layers straight before it: each is the only input of the one before in the list."""
+        layers, reading = {layer.name: layer for layer in self.layers}, readers(self.layers)
+        chain = [layers[head]]
+        while len(sources := chain[-1].inputs) == 1 and sources[0] != INPUT and len(reading[sources[0]]) == 1:
+            chain.append(layers[sources[0]])
+        return chain
+
+    def endings(self, kind: type[Layer]) -> dict[str, str]:
+        """For each head that is the output of a layer of this kind, as it is or flattened, name that layer."""
+        found = {}
+        for head in self.heads:
+            for layer in self.leading_to(head):
+                if isinstance(layer, kind):
+                    found[head] = layer.name
+                    break
+                shapes = self.shapes[layer.name], self.input_shapes(layer)[0]
+                if type(layer) is not Linear and not (
+                    type(layer) in (Flatten, Reshape) and all(map(is_vector, shapes))
+                ):
+                    break
+        return found
 
     def _init(self, key: PRNGKeyArray, names: Collection[str]) -> tuple[Arrays, Arrays]:
         params, state = {}, {}
@@ -129,11 +155,17 @@ def _check_class(layer: Layer) -> None:
 
 def infer_shapes(input_shape: Shape, layers: Sequence[Layer]) -> dict[str, Shape]:
     """Give one example's shape at the input and after each layer."""
-    shapes = {INPUT: input_shape}
+    shapes = {INPUT: _bounded(input_shape)}
     for layer in layers:
         with blaming(layer):
-            shapes[layer.name] = tuple(layer.shape(*(shapes[source] for source in layer.inputs)))
+            shapes[layer.name] = _bounded(tuple(layer.shape(*(shapes[source] for source in layer.inputs))))
     return shapes
+
+
+def _bounded(shape: Shape) -> Shape:
+    if math.prod(shape) > MAX_VALUES:
+        raise ArgumentError(f"one example would have the shape {shape}, past the limit of {MAX_VALUES:,} values")
+    return shape
 
 
 def readers(layers: Sequence[Layer]) -> dict[str, list[Layer]]:

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, Real
 
 from timl_jax._display import Table, dimensions, listing
 from timl_jax._errors import ArgumentError
-from timl_jax.layers import Linear, Softmax
+from timl_jax.layers import Layer, Linear, Softmax
 from timl_jax.layers._contract import Arrays
 from timl_jax.net import serialize, sizes
 from timl_jax.net.call import Options, call
@@ -39,13 +39,13 @@ class Net(Graph):
     @functools.cached_property
     def logits(self) -> "Net":
         """This net without the `Softmax` that a head may be. It takes the same weights."""
-        layers = [
-            Linear(name=layer.name, inputs=layer.inputs)
-            if isinstance(layer, Softmax) and layer.name in self.heads
-            else layer
-            for layer in self.layers
-        ]
-        return self if tuple(layers) == self.layers else dataclasses.replace(self, layers=layers)
+        return self.without_last(Softmax)
+
+    def without_last(self, kind: type[Layer]) -> "Net":
+        """Give this net with the identity in place of each activation of this kind that a head ends in."""
+        names = set(self.endings(kind).values())
+        layers = [Linear(name=each.name, inputs=each.inputs) if each.name in names else each for each in self.layers]
+        return dataclasses.replace(self, layers=layers) if names else self
 
     def matching(self, patterns: str | Collection[str]) -> frozenset[str]:
         """Give the layer names that match some names or shell patterns, each of which must match."""
@@ -124,13 +124,10 @@ class Net(Graph):
     def from_json(cls, text: str | bytes) -> "Net":
         """Read what `to_json` writes. Options left out take their defaults."""
         try:
-            fields = dict(json.loads(text))
-            fields["layers"] = [serialize.layer_from_dict(entry) for entry in fields.get("layers", ())]
-            return cls(**fields)
-        except ArgumentError:
-            raise
-        except (TypeError, ValueError) as error:
+            fields = json.loads(text)
+        except (ValueError, RecursionError) as error:
             raise ArgumentError(f"this is not a net's JSON: {error}") from None
+        return cls(**serialize.net_arguments(fields))
 
     def __repr__(self) -> str:
         outputs = ", ".join(dimensions(self.shapes[head]) for head in self.heads)

@@ -72,6 +72,14 @@ def square_error_terms(x: jax.Array, targets: jax.Array, axis: int) -> jax.Array
     return jnp.square(x - targets.astype(x.dtype)).sum(axis) * (poison / 2)
 
 
+def binary_cross_entropy_terms(logits: jax.Array, targets: jax.Array, axis: int) -> jax.Array:
+    """Give the mean over the classes of `-t · log sigmoid(x) - (1 - t) · log sigmoid(-x)`."""
+    logits = _checks.widened(logits)
+    _checks.same_shape(outputs=logits, targets=targets)
+    targets = targets.astype(logits.dtype)
+    return (targets * jax.nn.softplus(-logits) + (1 - targets) * jax.nn.softplus(logits)).mean(axis)
+
+
 def _multinomial_terms(probs: jax.Array, targets: jax.Array, axis: int) -> jax.Array:
     probs = _checks.widened(probs)
     tiny = jnp.finfo(probs.dtype).tiny

@@ -1,10 +1,11 @@
 """An epoch's batches, in blocks of many steps."""
 
+import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from typing import Any, NamedTuple
 
 import jax
@@ -12,14 +13,17 @@ import numpy as np
 
 from timl_jax import _checks
 from timl_jax._errors import ArgumentError, DTypeError
+from timl_jax._interrupts import in_background
 from timl_jax.data import Dataset, Splits
 from timl_jax.data._dataset import on_disk
+from timl_jax.data._digests import image_digests
 from timl_jax.model.inference import padded
 from timl_jax.model.model import Model
 from timl_jax.model.objective import Objective
 from timl_jax.train.sharding import Placement
 
 _RESIDENT_BYTES, _BLOCK_BYTES, _BLOCK_STEPS = 2**31, 2**23, 128
+_RECORDED_EPOCHS = 3
 
 
 class Block(NamedTuple):
@@ -91,11 +95,18 @@ class Feed:
         self.data = self.check(source.sample)
         self.width, self.own = placement.own_examples(source.batch_size)
         self.example_bytes = self.data.images[:1].nbytes + self.data.labels[:1].nbytes
-        self.resident = None
+        self.resident, self.recording = None, not isinstance(source.data, Dataset)
+        self.digests = [] if self.recording else [image_digests(self.data.images)]
         if isinstance(source.data, Dataset) and placement.axis_name is None:
             arrays = self.data.images, self.data.labels
             if not any(map(on_disk, arrays)) and len(self.data) * self.example_bytes <= _RESIDENT_BYTES:
                 self.resident = placement.split(arrays)
+
+    def recorded(self, model: Model) -> Model:
+        """Add to a model's record all the images of a `Dataset`, or those that an iterable has given so far."""
+        if not self.digests:
+            return model
+        return dataclasses.replace(model, trained_on=model.trained_on.including(np.concatenate(self.digests)))
 
     def blocks(self, epoch: int, start: int) -> Generator[Block, None, None]:
         """Give an epoch's steps from `start` on."""
@@ -105,12 +116,17 @@ class Feed:
             return
         batches = self._drawn(epoch, start) if isinstance(self.source.data, Dataset) else self._given(start)
         steps = min(max(_BLOCK_BYTES // (self.width * self.example_bytes), 1), _BLOCK_STEPS, self.source.steps)
-        with ThreadPoolExecutor(1) as pool:
-            ahead = pool.submit(self._stack, batches, steps)
-            while stacked := ahead.result():
-                ahead = pool.submit(self._stack, batches, steps)
+        # A loader starts its workers with its first batch, and should do so from the caller's thread.
+        stacked, ahead = self._stack(batches, steps), None
+        try:
+            while stacked:
+                ahead = in_background(functools.partial(self._stack, batches, steps))
                 images, labels, rows = self.placement.split(stacked[0])
                 yield Block(images, labels, rows, range(stacked[1]))
+                stacked = ahead.result()
+        finally:
+            wait([ahead] if ahead else [])
+            batches.close()
 
     def _rows(self, epoch: int) -> np.ndarray:
         """Shuffle the examples into (steps, width), the same in every process."""
@@ -119,12 +135,12 @@ class Feed:
         rows = np.pad(order, (0, steps * batch_size - len(order)), constant_values=-1).reshape(steps, batch_size)
         return np.pad(rows, ((0, 0), (0, self.width - batch_size)), constant_values=-1)
 
-    def _drawn(self, epoch: int, start: int) -> Iterator[tuple[Any, ...]]:
+    def _drawn(self, epoch: int, start: int) -> Generator[tuple[Any, ...], None, None]:
         for rows in self._rows(epoch)[start:]:
             real = np.where(rows < 0, rows[0], rows)[self.own]
             yield self.data.images[real], self.data.labels[real], rows[self.own]
 
-    def _given(self, start: int) -> Iterator[tuple[Any, ...]]:
+    def _given(self, start: int) -> Generator[tuple[Any, ...], None, None]:
         count, batches = start, map(_as_dataset, itertools.islice(self.source.data, start, None))  # type: ignore[arg-type]
         for batch in map(self.check, itertools.islice(batches, self.source.steps - start)):
             if len(batch) > self.source.batch_size or batch.images.dtype != self.data.images.dtype:
@@ -132,11 +148,15 @@ class Feed:
                     f"the first batches had up to {self.source.batch_size} {self.data.images.dtype} images, "
                     f"but a later one is {batch!r}"
                 )
+            if self.recording:
+                self.digests.append(image_digests(batch.images, of_files_only=True))
             rows = np.where(np.arange(self.width) < len(batch), 0, -1).astype(np.int32)
             count += 1
             yield tuple(padded(each, self.width)[self.own] for each in (batch.images, batch.labels, rows))
         if count != self.source.steps or next(batches, None) is not None:
             raise ArgumentError(f"train must give {self.source.steps} batches in every epoch, as it did at first")
+        # A loader that augments gives new images for ever, and the record must not grow with the epochs.
+        self.recording &= len(self.digests) < _RECORDED_EPOCHS * self.source.steps
 
     def _stack(self, batches: Iterator[tuple[Any, ...]], steps: int) -> tuple[list[np.ndarray], int] | None:
         """Gather up to `steps` batches into arrays of exactly that length, so that nothing compiles again."""

@@ -1,20 +1,21 @@
 """A run's progress, and the file that it resumes from."""
 
 import dataclasses
-import json
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from timl_jax._errors import ArgumentError, FileError, FormatError
+from timl_jax import _interrupts
+from timl_jax._errors import ArgumentError, FileError, FormatError, cure
 from timl_jax._files import PathLike, as_path, check_writable, remove_partial
+from timl_jax._tasks import TaskName
 from timl_jax.model.file import ModelFile, write_model
 from timl_jax.model.model import Model
 from timl_jax.model.objective import Totals
 from timl_jax.model.state import TrainState
 from timl_jax.train.history import History
+from timl_jax.train.settings import Settings
 
 
 @dataclasses.dataclass
@@ -37,47 +38,68 @@ class Progress:
 class Checkpoint:
     """A model file of level "state" that also holds a `Progress`, and the settings that it belongs to."""
 
-    def __init__(self, path: PathLike, model: Model, epochs: int, settings: Mapping[str, Any]) -> None:
-        self.path, self.model, self.epochs, self.settings = (path, model, epochs, json.loads(json.dumps(settings)))
-        model.net.to_json()  # a net that cannot be saved fails now, not after an epoch
+    def __init__(self, path: PathLike, epochs: int, resume: bool, overwrite: bool) -> None:
         check_writable(path)
-
-    def open(self, optimizer: Any, resume: bool, overwrite: bool) -> Progress | None:
-        """Give the progress to resume from, or None to start afresh if that loses nothing."""
         if jax.process_index() == 0:
-            remove_partial(self.path)
-        if overwrite or not as_path(self.path).exists():
-            return None
+            remove_partial(path)
+        self.path, self.epochs, self.record = path, epochs, dict[str, Any]()
+        self.saved = None if overwrite or not as_path(path).exists() else self._read(resume)
+        # A run that began under format 1 could not state its task, and its targets may suggest another today.
+        self.unstated_task: TaskName | None = None
+        if self.saved is not None:
+            header = self.saved.header
+            self.unstated_task = header["task"]["name"] if header["format"] == 1 else header["run"]["unstated_task"]
+
+    def _read(self, resume: bool) -> ModelFile | None:
+        """Give the file to resume from, or None to start afresh if that loses nothing."""
+        overwrite = cure("overwrite=True", "--overwrite")
         try:
             file = ModelFile(self.path)
-            if not (run := file.header.get("run")):
+            if not (run := file.header["run"]):
                 raise FormatError(f"{self.path} is a saved model, not a checkpoint")
         except FormatError as error:
-            raise FormatError(
-                f"{error}; choose another checkpoint path, or pass overwrite=True (--overwrite)"
-            ) from None
-        history = History(**run["history"])
-        if not resume:
-            if len(history) < run["epochs"]:
-                raise FileError(
-                    f"{self.path} holds an unfinished run, {len(history)} of {run['epochs']} epochs; continue it with "
-                    "resume=True (--resume), or discard it with overwrite=True (--overwrite)"
-                )
-            return None
-        for name, value in self.settings.items():
-            if (saved := run["settings"].get(name)) != value:
-                raise ArgumentError(f"cannot resume {self.path}: its {name} was {saved}, and is now {value}")
-        # A shuffling iterable gives other statistics each time, so the saved normalisation holds.
-        self.model = dataclasses.replace(self.model, transform=file.model.transform)
-        history.step_loss, history.interrupted = file.tensors["step_loss"].tolist(), False
-        best = file.tree("best", self.model.net.weight_shapes) if history.best_epoch else None
-        return Progress(file.train_state(optimizer), history, file.tensors["totals"], run["seconds"], best)
+            raise FormatError(f"{error}; choose another path, or pass {overwrite}") from None
+        done = len(run["history"]["loss"])
+        if resume and done > self.epochs:
+            raise ArgumentError(f"cannot resume {self.path}: it has done {done} epochs, more than {self.epochs}")
+        if not resume and done < run["epochs"]:
+            raise FileError(
+                f"{self.path} holds an unfinished run, {done} of {run['epochs']} epochs; continue it with "
+                f"{cure('resume=True', '--resume')}, or discard it with {overwrite}"
+            )
+        return file if resume else None
 
-    def write(self, progress: Progress) -> None:
+    def open(self, model: Model, optimizer: Any, settings: Settings) -> tuple[Model, Progress | None]:
+        """Give the model to go on with, and the progress to resume from if there is any."""
+        file, self.saved = self.saved, None
+        self.record = settings.record()  # a net that cannot be saved fails now, not after an epoch
+        if file is None:
+            return model, None
+        if differences := settings.differences(self.record, file):
+            raise ArgumentError(
+                f"cannot resume {self.path}, which is of another run: {'; '.join(differences)}. "
+                f"Undo that, or start afresh with {cure('overwrite=True', '--overwrite')}"
+            )
+        saved, run = file.model(model.net), file.header["run"]
+        # The weights that were passed may be the checkpoint's own, and the run still began with the first ones.
+        self.record["probes"] |= run.get("probes", {})
+        history = History(**run["history"])
+        history.step_loss, history.interrupted = file.tensors["step_loss"].tolist(), False
+        best = file.tree("best", model.net.weight_shapes) if history.best_epoch else None
+        with _interrupts.deferred():
+            progress = Progress(
+                file.train_state(model.net, optimizer), history, file.tensors["totals"], run["seconds"], best
+            )
+        transform = dataclasses.replace(model.transform, mean=saved.transform.mean, scale=saved.transform.scale)
+        seen = model.trained_on.including(saved.trained_on.digests)
+        return dataclasses.replace(model, transform=transform, trained_on=seen), progress
+
+    def write(self, model: Model, progress: Progress) -> None:
         """Replace the file. Only the first process writes."""
         if jax.process_index() == 0:
             history: Any = vars(progress.history) | {"step_loss": []}
-            run = {"epochs": self.epochs, "settings": self.settings, "history": history, "seconds": progress.seconds}
+            run = {"epochs": self.epochs, **self.record, "history": history, "seconds": progress.seconds}
+            run["unstated_task"] = self.unstated_task
             step_loss = np.array(progress.history.step_loss, np.float32)
             trees = {"best": progress.best, "totals": progress.totals, "step_loss": step_loss}
-            write_model(self.path, self.model, "state", progress.state, run, **trees)
+            write_model(self.path, model, "state", progress.state, run, **trees)

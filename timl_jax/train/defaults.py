@@ -10,70 +10,111 @@ import jax
 import numpy as np
 import optax
 
-from timl_jax import _checks
+from timl_jax import _checks, _tasks
 from timl_jax._display import listing
-from timl_jax._errors import ArgumentError, DTypeError
+from timl_jax._errors import ArgumentError, DTypeError, cure
+from timl_jax._tasks import Task, TaskName
 from timl_jax.data import Dataset, Transform
-from timl_jax.data._transform import pixel_max
+from timl_jax.data._classes import numbered
+from timl_jax.data._pixels import PixelRange
+from timl_jax.model.heads import task_for_targets
 from timl_jax.model.model import Model
-from timl_jax.model.objective import Objective
+from timl_jax.model.objective import Cost
 from timl_jax.net.net import Net
 
 ClassWeight = Sequence[float] | Mapping[str, float] | Literal["balanced"] | None
 
 
 def prepare(
-    start: Net | Model, data: Dataset, transform: Transform | None, objective: Objective
+    start: Net | Model, data: Dataset, transform: Transform | None, task: TaskName | None, cost: Cost
 ) -> tuple[Model, Transform]:
-    """Give the model to train, with its test-time transform and class names, and the training transform."""
+    """Give the model to train, with its task, test-time transform and class names, and the training transform."""
     if not isinstance(start, Net | Model):
         raise DTypeError(f"fit takes a Net or a Model, such as timl.models.small(); got {start!r}")
     if not isinstance(transform, Transform | None):
         raise DTypeError(f"transform must be a timl.data.Transform, got {type(transform).__name__}")
     if not len(data):
         raise ArgumentError("the training set is empty")
-    model = start if isinstance(start, Model) else Model(start, None)
-    net, given = model.net, transform or Transform()
-    normalises = given.mean is not None or given.scale is not None
-    if transform is None and (
-        model.params is not None or model.transform.mean is not None or model.transform.scale is not None
+    if None not in (task, data.task) and task != data.task:
+        raise ArgumentError(f"task is {task!r}, but the data's task is {data.task!r}")
+    model = start if isinstance(start, Model) else Model(start, None, task="features")
+    stated = task or data.task
+    chosen = _unsaid_task(model, data, cost) if stated is None else _tasks.named(stated)
+    names = _class_names(model, data, chosen)
+    transform = _training_transform(model, data.sample(), transform)
+    own_cost: Any = None if callable(cost) or cost == chosen.cost else cost
+    return dataclasses.replace(
+        model, transform=transform, class_names=names, task=chosen.name, cost=own_cost
+    ), transform
+
+
+def _unsaid_task(model: Model, data: Dataset, cost: Cost) -> Task:
+    """Keep the model's task if the targets and the cost suit it, and otherwise go by them."""
+    own, output = model.heads.task, model.net.output_shape
+    suggested = task_for_targets(model.net, data.labels, cost)
+    if (
+        callable(cost)
+        and suggested.name == "classification"
+        and not model.class_names
+        and output[0] != data.num_classes
     ):
-        given = model.transform
-    elif model.params is not None and not normalises:
-        asked = {name: value for name, value in given.to_dict().items() if value != getattr(Transform(), name)}
-        given = dataclasses.replace(model.transform, **asked)
+        return _tasks.TASKS["features"]  # an embedding, say
+    suits = own.name != "features" and own.fits_targets(data.labels, output)
+    return own if suits and (callable(cost) or cost in (None, own.cost)) else suggested
+
+
+def _class_names(model: Model, data: Dataset, task: Task) -> Sequence[str] | None:
+    names, outputs = data.class_names, model.net.output_shape[0]
+    if model.class_names is not None or names is None or not task.has_classes:
+        return model.class_names
+    if len(names) == 1 and task.picks_one:
+        raise ArgumentError(
+            f"the data has only one class, {names[0]!r}; training needs two or more, each in its folder"
+        )
+    if len(names) > outputs:
+        advice = cure(f"build it with num_classes={len(names)}", "use another --net")
+        raise ArgumentError(f"the data has {len(names)} classes, but the net has {outputs} outputs; {advice}")
+    if model.params is not None and (by_number := numbered(names, outputs)):  # its outputs have a meaning already
+        return by_number
+    return (*names, *(f"unused {place}" for place in range(len(names), outputs)))
+
+
+def _training_transform(model: Model, sample: np.ndarray, asked: Transform | None) -> Transform:
+    """A model keeps its own preprocessing unless another normalisation is asked for. A new net's is measured."""
+    trained = model.params is not None
+    if asked is None and (trained or _normalises(model.transform)):
+        transform = model.transform.for_depth_of(sample)
+    elif asked is not None and trained and not _normalises(asked):
+        changes = {name: value for name, value in asked.to_dict().items() if value != getattr(Transform(), name)}
+        transform = dataclasses.replace(model.transform.for_depth_of(sample), **changes)
     else:
-        given = _fitted(given, net, data, normalises)
-    names, classifier = model.class_names, objective.classifies(net, data.labels)
-    if classifier and callable(objective.cost) and net.output_shape[0] != data.num_classes and data.labels.ndim == 1:
-        classifier = False  # an embedding, say
-    if classifier and names is None and data.class_names is not None:
-        classes = net.output_shape[0]
-        if len(data.class_names) > classes:
-            raise ArgumentError(
-                f"the data has {len(data.class_names)} classes, but the net has {classes} outputs; "
-                f"build it with num_classes={len(data.class_names)}"
-            )
-        names = (*data.class_names, *(f"unused {place}" for place in range(len(data.class_names), classes)))
-    fields = {"class_names": names, "classifier": classifier, "ignore_label": objective.ignore_label}
-    return dataclasses.replace(model, transform=given, **fields), given  # type: ignore[arg-type]
+        transform = _measured(asked or Transform(), model.net, sample)
+    if transform.pixels == PixelRange():
+        white, bounds = PixelRange.of(sample)
+        return dataclasses.replace(transform, pixel_max=white, pixel_range=bounds)
+    return transform
 
 
-def _fitted(transform: Transform, net: Net, data: Dataset, normalises: bool) -> Transform:
-    """Fill in the sizes, the pixel range and, unless it has its own, the normalisation."""
-    sample, size = data.sample(), tuple(net.input_shape[1:])
+def _normalises(transform: Transform) -> bool:
+    return transform.mean is not None or transform.scale is not None
+
+
+def _measured(transform: Transform, net: Net, sample: np.ndarray) -> Transform:
+    """Fill in the sizes and, unless it has its own, the normalisation."""
+    size = tuple(net.input_shape[1:])
     crops = transform.crop != "center" or transform.crop_size is not None
     changes: dict[str, Any] = {
-        "size": transform.size or (data.image_shape[1:] if crops else size),
+        "size": transform.size or (sample.shape[2:] if crops else size),
         "crop_size": transform.crop_size or (size if crops or transform.size else None),
-        "pixel_max": transform.pixel_max or (255 if sample.dtype == np.uint8 else pixel_max(sample)),
     }
-    if not normalises:
+    if not _normalises(transform):
         channels = (sample[:, ::-1] if transform.bgr else sample).astype(np.float64).swapaxes(0, 1)
         if not np.isfinite(channels).all():
             raise ArgumentError("some training images hold NaN or infinite pixels; leave them out")
-        deviation = channels.std((1, 2, 3))
-        changes |= {"mean": channels.mean((1, 2, 3)), "scale": 1 / np.where(deviation > 1e-30, deviation, 1)}
+        mean, deviation = channels.mean((1, 2, 3)), channels.std((1, 2, 3))
+        # The transform computes in float32, so a spread that is finer than that is only rounding.
+        varies = deviation > np.maximum(np.abs(mean) * np.finfo(np.float32).eps, 1e-30)
+        changes |= {"mean": mean, "scale": 1 / np.where(varies, deviation, 1)}
     return dataclasses.replace(transform, **changes)
 
 
@@ -86,7 +127,7 @@ class Recipe(NamedTuple):
 
     @classmethod
     def choose(cls, model: Model, learning_rate: float | None, steps: int) -> "Recipe":
-        """Go gently on trained weights but for the last layer, and on a new net the gentler the wider it is."""
+        """Fine-tuning uses a low rate, and ten times that in the last layer. A wider new net gets a lower one."""
         params = model.net.weight_shapes[0]
         if learning_rate is not None:
             return cls(float(_checks.within("learning_rate", learning_rate, 0)), steps)
@@ -119,9 +160,9 @@ def class_weights(class_weight: ClassWeight, model: Model, data: Any) -> Sequenc
         )
         return (counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)).tolist()
     if isinstance(class_weight, Mapping):
-        numbered = {str(number): name for number, name in enumerate(names)}
+        by_number = {str(number): name for number, name in enumerate(names)}
         weights = {
-            name if isinstance(name, str) else numbered.get(str(name), name): w for name, w in class_weight.items()
+            name if isinstance(name, str) else by_number.get(str(name), name): w for name, w in class_weight.items()
         }
         if unknown := [name for name in weights if name not in names]:
             raise ArgumentError(f"class_weight names {listing(unknown)}, but the classes are {listing(names)}")

@@ -9,7 +9,7 @@ from jax import lax
 
 from timl_jax.model.objective import Totals
 from timl_jax.model.state import TrainState
-from timl_jax.train.sharding import AXIS, Placement
+from timl_jax.train.sharding import Placement
 from timl_jax.train.step import TrainStep
 
 
@@ -26,9 +26,7 @@ def run_steps(
     def run(state: TrainState, images: Any, labels: Any, rows: Any, start: Any, stop: Any) -> Any:
         def take_step(carry: Any) -> Any:
             state, index, log = carry
-            real = rows[index] >= 0
-            batch = index if images.ndim == 5 else jnp.where(real, rows[index], rows[index, 0])
-            state, totals = step.advance(state, images[batch], labels[batch], real)
+            state, totals = step.advance(state, *batch_at(index, images, labels, rows))
             return state, index + 1, log.at[index].set(jnp.array(totals, log.dtype))
 
         def unfinished(carry: Any) -> jax.Array:
@@ -38,12 +36,14 @@ def run_steps(
         log = jnp.zeros((len(rows), len(Totals._fields)), jnp.float32)
         return lax.while_loop(unfinished, take_step, (state, start, log))
 
-    if placement.axis_name is not None:
-        whole, split = jax.P(), jax.P(None, AXIS)
-        run = jax.shard_map(
-            run, mesh=placement.mesh, in_specs=(whole, split, split, split, whole, whole), out_specs=whole
-        )
-    return run(state, images, labels, rows, start, stop)
+    return placement.mapped(run, (False, True, True, True, False, False))(state, images, labels, rows, start, stop)
+
+
+def batch_at(index: Any, images: Any, labels: Any, rows: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Give one step's images and labels from a `Block`, and the mask of its real examples."""
+    real = rows[index] >= 0
+    batch = index if images.ndim == 5 else jnp.where(real, rows[index], rows[index, 0])
+    return images[batch], labels[batch], real
 
 
 @jax.jit

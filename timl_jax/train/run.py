@@ -5,24 +5,24 @@ import copy
 import ctypes
 import dataclasses
 import math
-import signal
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from timl_jax._display import progress_bar
+from timl_jax import _interrupts
+from timl_jax._display import note, progress_bar, untimed
 from timl_jax._errors import DivergenceError
 from timl_jax.data import Dataset
-from timl_jax.model.model import Model
+from timl_jax.model.model import Model, evaluate_checked
 from timl_jax.model.objective import Totals
 from timl_jax.train.batches import Block, Feed
 from timl_jax.train.checkpoint import Checkpoint, Progress
 from timl_jax.train.history import History
 from timl_jax.train.loop import all_finite, run_steps
+from timl_jax.train.settling import settled
 from timl_jax.train.step import TrainStep
 
 Callback = Callable[[Model, History], bool | None]
@@ -46,26 +46,34 @@ class Run:
     checkpoint: Checkpoint | None
     checkpoint_seconds: float
     compiled: bool = False
+    latest: Model | None = None
     steps_a_call: int = 1
     saved_at: float = dataclasses.field(default_factory=time.monotonic)
 
     def finish(self, show: bool) -> tuple[Model, History]:
         """Train until the last epoch, the callback or an interrupt ends it."""
         history = self.progress.history
-        total = self.epochs * self.feed.source.steps
+        first, total = len(history), self.epochs * self.feed.source.steps
         try:
             with progress_bar(show, total=total, initial=len(history.step_loss), unit="step", desc="compiling") as bar:
                 while len(history) < self.epochs:
                     self._train_epoch(bar)
-                    self._end_epoch(bar)
+                    # The first time, this compiles too.
+                    with untimed(bar) if len(history) == first else contextlib.nullcontext():
+                        self._end_epoch(bar)
                     if self.callback is not None and self.callback(self._current(), copy.deepcopy(history)):
                         break
+            return self._result(), history
         except KeyboardInterrupt:
             history.interrupted = True
-            with contextlib.suppress(KeyboardInterrupt), _deferred_interrupt():
-                self._save()
-            print(f"interrupted after step {len(history.step_loss)} of {total}", file=sys.stderr)
-        return self._current(self.progress.best), history
+            with contextlib.suppress(KeyboardInterrupt), _interrupts.deferred():
+                if history.step_loss:
+                    self._save()
+            note(f"interrupted after step {len(history.step_loss)} of {total}")
+            # A script would go on to use, and perhaps to save, a model that is not finished.
+            if not _interrupts.at_a_prompt():
+                raise
+        return self._result(), history
 
     def _train_epoch(self, bar: Any) -> None:
         progress, epoch = self.progress, len(self.progress.history)
@@ -74,7 +82,7 @@ class Run:
             for block in blocks:
                 todo = block.todo
                 while todo:
-                    todo = todo[self._call(block, todo[: self.steps_a_call]) :]
+                    todo = todo[self._call(block, todo[: self.steps_a_call], bar) :]
                     progress.seconds = time.perf_counter() - started
                     bar.set_description(f"epoch {epoch + 1}/{self.epochs}", refresh=False)
                     bar.set_postfix(loss=f"{Totals(*progress.totals.T).means()[0]:.4f}", refresh=False)
@@ -82,17 +90,19 @@ class Run:
                     if time.monotonic() - self.saved_at >= self.checkpoint_seconds:
                         self._save()
 
-    def _call(self, block: Block, steps: range) -> int:
+    def _call(self, block: Block, steps: range, bar: Any) -> int:
         """Run some steps of a block, and return how many."""
         progress, bounds = self.progress, (np.int32(steps.start), np.int32(steps.stop))
         arguments = self.step, self.feed.placement, progress.state, *block[:3], *bounds
         if not self.compiled:
-            run_steps.lower(*arguments).compile()
-            _release_freed_memory()
+            with untimed(bar):
+                _interrupts.in_background(run_steps.lower(*arguments).compile).result()
+                _release_freed_memory()
             self.compiled = True
         started = time.perf_counter()
-        with _deferred_interrupt():  # the old state is donated, so the new one must be stored
+        with _interrupts.deferred():  # the old state is donated, so the new one must be stored
             progress.state, reached, log = run_steps(*arguments)
+            self.latest = None
             totals = np.asarray(log)[steps.start : int(reached)]
             progress.totals = np.concatenate([progress.totals, totals])
             progress.history.step_loss += (totals[:, 0] / np.where(totals[:, 1] > 0, totals[:, 1], 1)).tolist()
@@ -107,33 +117,49 @@ class Run:
         names = ("loss", "accuracy", "top_n_accuracy")
         figures = dict(zip(names, Totals(*progress.totals.T).means(), strict=True), seconds=progress.seconds)
         if self.validation is not None:
-            objective = self.step.objective
-            result = self._current().evaluate(self.validation, cost=objective.cost, top_n=objective.top_n)
+            objective = dataclasses.replace(self.step.objective, class_weight=None)
+            result = evaluate_checked(self._current(), self.validation, objective)
             figures |= {f"validation_{name}": getattr(result, name) for name in names}
-        with _deferred_interrupt():
+        with _interrupts.deferred():
             history.record(**figures)
             progress.totals, progress.seconds = progress.totals[:0], 0.0
             if self.keep_best:
-                scores = history.validation_accuracy or [-loss for loss in history.validation_loss]
+                scores = [-loss for loss in history.validation_loss]
+                if figures["validation_accuracy"] is not None:
+                    scores = history.validation_accuracy
                 if history.best_epoch is None or scores[-1] >= scores[history.best_epoch - 1]:
                     history.best_epoch, progress.best = len(history), self._current().weights
         shown = ("loss", "accuracy", "validation_loss", "validation_accuracy")
         bar.set_postfix({name: f"{history[name][-1]:.4f}" for name in shown if history[name]})
         self._save()
 
-    def _current(self, weights: Any = None) -> Model:
-        state = self.progress.state
-        params, running = weights or self.feed.placement.own_copy((state.params, state.state))
-        return dataclasses.replace(self.model, params=params, state=running)
+    def _current(self) -> Model:
+        """Give the model as it is now, with statistics that fit its weights."""
+        if self.latest is None:
+            state = self.progress.state
+            with _interrupts.deferred():
+                params, running = self.feed.placement.own_copy((state.params, state.state))
+            if self.progress.history.step_loss:
+                running |= settled(self.step, self.feed, self.model.transform, state)
+            self.latest = dataclasses.replace(self.feed.recorded(self.model), params=params, state=running)
+        return self.latest
+
+    def _result(self) -> Model:
+        if self.progress.best is None:
+            return self._current()
+        params, running = self.progress.best
+        return dataclasses.replace(self.feed.recorded(self.model), params=params, state=running)
 
     def _save(self) -> None:
         if self.checkpoint is not None:
             self._check_weights()
-            self.checkpoint.write(self.progress)
+            self.checkpoint.write(self.feed.recorded(self.model), self.progress)
         self.saved_at = time.monotonic()
 
     def _check_weights(self) -> None:
-        if not all_finite(self.feed.placement.own(self.progress.state[:2])):
+        with _interrupts.deferred():
+            finite = all_finite(self.feed.placement.own(self.progress.state[:2]))
+        if not finite:
             raise self._diverged("a weight is not finite")
 
     def _diverged(self, what: str) -> DivergenceError:
@@ -145,21 +171,3 @@ def _release_freed_memory() -> None:
     """Have glibc give back the 300 MB or more that compiling used, before the steps take theirs."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
-
-
-@contextlib.contextmanager
-def _deferred_interrupt() -> Iterator[None]:
-    """Hold Ctrl-C back until the block ends."""
-    main = threading.current_thread() is threading.main_thread()
-    previous = signal.getsignal(signal.SIGINT)
-    if not main or not callable(previous):
-        yield
-        return
-    held = []
-    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    if held:
-        previous(*held[0])

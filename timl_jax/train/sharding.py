@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -54,6 +54,13 @@ class Placement:
             return jax.device_put(steps, self.devices[0])
         sharding = jax.NamedSharding(self.mesh, jax.P(None, AXIS))
         return jax.tree.map(lambda array: jax.make_array_from_process_local_data(sharding, array), steps)
+
+    def mapped(self, fn: Callable[..., Any], split: Sequence[bool]) -> Callable[..., Any]:
+        """Run a function on each device. The arguments that are marked come from `split`; the rest are replicated."""
+        if self.axis_name is None:
+            return fn
+        specs = tuple(jax.P(None, AXIS) if flag else jax.P() for flag in split)
+        return jax.shard_map(fn, mesh=self.mesh, in_specs=specs, out_specs=jax.P())
 
     def replicate(self, tree: Any) -> Any:
         """Put a copy of a tree on every device, which may be donated without harm to the original."""

@@ -1,7 +1,7 @@
 """One pure training step."""
 
 import dataclasses
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from timl_jax._errors import ArgumentError, DTypeError
+from timl_jax._tasks import TaskName
 from timl_jax.data import Transform
 from timl_jax.layers import Context
 from timl_jax.model.objective import Cost, Objective, Totals
@@ -20,7 +21,7 @@ from timl_jax.net.net import Net
 
 
 class Metrics(NamedTuple):
-    """A batch's mean cost before the update, and its accuracy, which is NaN without labels."""
+    """A batch's mean cost before the update, and its accuracy, which is NaN for a task that has none."""
 
     loss: Float[Array, ""]
     accuracy: Float[Array, ""]
@@ -30,9 +31,8 @@ class Metrics(NamedTuple):
 class TrainStep:
     """The function that `make_train_step` returns. It is hashable, so equal steps share one compilation."""
 
-    net: Net
-    optimizer: Any
     objective: Objective
+    optimizer: Any
     transform: Transform | None
     frozen: frozenset[str]
     compute_dtype: DTypeLike | None
@@ -57,10 +57,11 @@ class TrainStep:
         transform_key, net_key = jax.random.split(jax.random.fold_in(state.key, state.step))
         if self.transform is not None:
             keys = Context(seed=transform_key, axis_name=self.axis_name).keys(len(images))
-            images, targets = self.transform.with_targets(images, targets, key=keys)
+            images, targets = self.transform.with_targets(images, targets, key=keys, task=self.objective.task)
+        net = self.objective.heads(targets).logits
 
         def loss(params: Any) -> tuple[jax.Array, tuple[Any, Totals]]:
-            logits, running = self.net.logits.apply(
+            logits, running = net.apply(
                 params,
                 state.state,
                 images,
@@ -72,24 +73,54 @@ class TrainStep:
                 freeze=self.frozen,
             )
             real = jnp.ones(len(images), bool) if mask is None else mask
-            totals = self.objective.totals(self.net, logits, targets, real)
-            totals = totals if self.axis_name is None else lax.psum(totals, self.axis_name)
-            return totals.cost / jnp.where(totals.weight > 0, totals.weight, 1), (running, totals)
+            own = self.objective.totals(logits, targets, real)
+            totals = own if self.axis_name is None else lax.psum(lax.stop_gradient(own), self.axis_name)
+            return own.cost / jnp.where(totals.weight > 0, totals.weight, 1), (running, totals)
 
-        (value, (running, totals)), grads = jax.value_and_grad(loss, has_aux=True)(state.params)
+        differentiated = _summed_over(self.axis_name, loss)
+        (value, (running, totals)), grads = differentiated(state.params)
+
+        def value_fn(params: Any) -> jax.Array:
+            if self.axis_name is None:
+                return loss(params)[0]
+            # The same value, with the gradient over all devices for an optimiser that differentiates it.
+            (value, _), grads = differentiated(fixed := lax.stop_gradient(params))
+            return value + sum(
+                jax.tree.leaves(jax.tree.map(lambda g, p, p0: jnp.vdot(g, p - p0), grads, params, fixed))
+            )
+
         # Line searches and plateau schedules want the loss too.
         updates, opt_state = optax.with_extra_args_support(self.optimizer).update(
-            grads, state.opt_state, state.params, value=value, grad=grads, value_fn=lambda params: loss(params)[0]
+            grads, state.opt_state, state.params, value=value, grad=grads, value_fn=value_fn
         )
         params: Any = optax.apply_updates(state.params, updates)
         params |= {name: state.params[name] for name in self.frozen if name in params}  # not even weight decay
         return TrainState(params, running, opt_state, state.step + 1, state.key), totals
 
 
+def _summed_over(axis_name: Hashable | None, loss: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Give `value_and_grad` of the sum of the devices' losses.
+
+    `shard_map` sums the gradient of a replicated array itself, and `vmap` and `pmap` do not. So each device
+    differentiates a copy of its own, which no mapping sums.
+    """
+    differentiated = jax.value_and_grad(loss, has_aux=True)
+    if axis_name is None:
+        return differentiated
+
+    def summed(params: Any) -> Any:
+        here = lax.axis_index(axis_name) >= 0
+        (value, aux), grads = differentiated(jax.tree.map(lambda p: jnp.where(here, p, p), params))
+        return (lax.psum(value, axis_name), aux), lax.psum(grads, axis_name)
+
+    return summed
+
+
 def make_train_step(
     net: Net,
     optimizer: optax.GradientTransformation,
     *,
+    task: TaskName | None = None,
     cost: Cost = None,
     class_weight: Sequence[float] | None = None,
     ignore_label: int | None = None,
@@ -100,10 +131,11 @@ def make_train_step(
 ) -> TrainStep:
     """Make the pure step that `fit` runs: `(state, images, targets, mask=None) -> (state, metrics)`.
 
-    Put it under your own `jit`, `scan`, `vmap` or `shard_map`, naming the device axis in `axis_name`.
-    The options are those of `fit`, but with no `transform` the images go to the net as they are.
+    Put it under your own `jit`, `scan`, `vmap`, `pmap` or `shard_map`, naming the device axis in `axis_name`.
+    The options are those of `fit`, but with no `transform` the images go to the net as they are, and with no
+    `task` only the targets' dtype and shape are looked at.
     """
     if not isinstance(net, Net):
         raise DTypeError(f"make_train_step takes a Net, such as model.net; got {type(net).__name__}")
-    objective = Objective(cost, None, ignore_label).weighted(net, class_weight)
-    return TrainStep(net, optimizer, objective, transform, net.matching(freeze), compute_dtype, axis_name)
+    objective = Objective(net, task, cost, ignore_label).weighted(class_weight)
+    return TrainStep(objective, optimizer, transform, net.matching(freeze), compute_dtype, axis_name)

@@ -1,0 +1,43 @@
+"""Image files as a model's input."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from timl_jax._checks import Shape
+from timl_jax._errors import ArgumentError, FileError
+from timl_jax._files import PathLike
+from timl_jax.data import read_image
+from timl_jax.data._pixels import PixelRange
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageFiles:
+    """Files that are read a batch at a time, at a model's shape and in its range.
+
+    Attributes:
+        failures: by row, the error of each file that could not be read. It counts as black.
+    """
+
+    paths: Sequence[PathLike]
+    shape: Shape
+    pixels: PixelRange
+    failures: dict[int, FileError] = dataclasses.field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        depth, wanted = self.pixels.file_depth, range(len(self))[rows]
+        images = np.zeros((len(wanted), *self.shape), f"uint{depth}" if depth else np.float32)
+        for place, row in enumerate(wanted):
+            try:
+                image = read_image(self.paths[row], size=self.shape[1:], channels=self.shape[0], depth=depth)
+                images[place] = image = self.pixels.from_files(image)
+                self.pixels.check(image, files=True)
+            except FileError as error:
+                self.failures[row] = error.with_traceback(None)
+            except ArgumentError as error:
+                raise ArgumentError(f"{self.paths[row]}: {error}") from None
+        return images

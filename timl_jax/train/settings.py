@@ -1,0 +1,157 @@
+"""What must stay the same for a checkpoint to be resumed."""
+
+import dataclasses
+import json
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from timl_jax import _interrupts, _probes, _tasks
+from timl_jax.data import Dataset, Transform
+from timl_jax.model.file import ModelFile
+from timl_jax.model.model import Model
+from timl_jax.net import identity
+from timl_jax.train import probes
+from timl_jax.train.batches import Feed
+from timl_jax.train.defaults import Recipe
+from timl_jax.train.step import TrainStep
+
+_WEIGHTS, _OPTIMIZER = "starting weights", "optimizer or its learning rate"
+# Each is far above the rounding that another version of JAX or another machine brings.
+_TOLERANCES = {_WEIGHTS: 1e-5, _OPTIMIZER: 5e-4, "cost function": 1e-4, "transform's mean or scale": 1e-5}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """All that decides a run's result, beside its number of epochs."""
+
+    model: Model
+    step: TrainStep
+    feed: Feed
+    validation: Dataset | None
+    recipe: Recipe | None
+    keep_best: bool
+
+    @property
+    def _transform(self) -> Transform:
+        return self.step.transform or Transform()
+
+    def record(self) -> dict[str, Any]:
+        """Give JSON values: plain "settings", "checksums" of large ones, and "probes", which hold to rounding."""
+        objective, source = self.step.objective, self.feed.source
+        settings = {
+            "seed": self.feed.seed,
+            "batch size": source.batch_size,
+            "number of steps an epoch": source.steps,
+            "task": self.model.task,
+            "cost": "a function" if callable(objective.cost) else objective.cost,
+            "class_weight": objective.class_weight,
+            "ignore_label": objective.ignore_label,
+            "head_weights": objective.head_weights,
+            "top_n": objective.top_n,
+            "freeze": sorted(self.step.frozen),
+            "compute_dtype": self.step.compute_dtype and jnp.dtype(self.step.compute_dtype).name,
+            "learning rate, step count and head": self.recipe,
+            "keep_best": self.keep_best,
+        }
+        steps = dataclasses.replace(self._transform, mean=None, scale=None, pixel_max=None, pixel_range=None).to_dict()
+        checksums = {
+            "training data": self._data_checksum(),
+            "validation set": self.validation and _checksum(self.validation.images, self.validation.labels),
+            "class names": zlib.crc32(json.dumps(self.model.class_names).encode()),
+            "transform": {name: value for name, value in steps.items() if value != getattr(Transform(), name)},
+        }
+        self.model.net.to_json()
+        with _interrupts.deferred():
+            identity.probes(self.model.net)
+            return json.loads(json.dumps({"settings": settings, "checksums": checksums, "probes": self._probes()}))
+
+    def _data_checksum(self) -> int | None:
+        data = self.feed.source.data
+        if isinstance(data, Dataset):
+            return _checksum(self.feed.data.images, self.feed.data.labels)
+        if isinstance(data, list | tuple):
+            return _checksum(*(np.asarray(array) for batch in data for array in batch))
+        return None  # any other iterable may shuffle and augment
+
+    def _probes(self) -> dict[str, _probes.Fingerprint | None]:
+        model, objective, source = self.model, self.step.objective, self.feed.source
+        found = dict.fromkeys(_TOLERANCES)
+        if model.params is not None:
+            found[_WEIGHTS] = _probes.fingerprint(*jax.tree.leaves(model.weights))
+        if self.recipe is None:
+            found[_OPTIMIZER] = probes.of_optimizer(self.step.optimizer, model.net.weight_shapes[0])
+        if callable(objective.cost):
+            batch = self.feed.data.images[:1], self.feed.data.labels[:1]
+            _, targets = jax.eval_shape(lambda: model.transform.with_targets(*batch, task=objective.task))
+            found["cost function"] = probes.of_cost(objective, targets, source.batch_size)
+        # The first batches of an iterable that shuffles give other statistics each time.
+        if isinstance(source.data, Dataset | list | tuple) or model.params is not None:
+            mean, scale = self._transform.mean, self._transform.scale
+            found["transform's mean or scale"] = _probes.fingerprint(
+                0 if mean is None else mean, 1 if scale is None else scale
+            )
+        return found
+
+    def differences(self, record: dict[str, Any], file: ModelFile) -> list[str]:
+        """Say how a checkpoint's run differs from the one that gave `record`."""
+        saved = file.header["run"]
+        changed = [] if self._is_the_net_of(file) else ["net"]
+        changed += [name for name, value in saved.get("checksums", {}).items() if value != record["checksums"][name]]
+        for name, value in saved.get("probes", {}).items():
+            same = _probes.agree(value, record["probes"][name], _TOLERANCES[name])
+            changed += [] if same or (name == _WEIGHTS and not changed and self._starts_from(file)) else [name]
+        if file.header["format"] == 1:
+            changed += self._changed_since_format_1(file)
+        return [
+            f"its {name} was {saved['settings'][name]}, and is now {value}"
+            for name, value in record["settings"].items()
+            if saved["settings"].get(name, value) != value
+        ] + [f"the {name} changed" for name in changed]
+
+    def _is_the_net_of(self, file: ModelFile) -> bool:
+        """A user's class may have moved to another module, and a layer may have gained an option since."""
+        saved, own = dict(file.header["net"]), json.loads(self.model.net.to_json())
+        layers = saved.pop("layers"), own.pop("layers")
+        if saved != own or len(layers[0]) != len(layers[1]):
+            return False
+        pairs = zip(*layers, strict=True)
+        same = all(old[name] == new.get(name) for old, new in pairs for name in old if name != "class")
+        return same and identity.same_probes(file.header["probes"], identity.probes(self.model.net))
+
+    def _starts_from(self, file: ModelFile) -> bool:
+        """Tell whether the model is what the run returned, as when `model, _ = fit(model, ...)` is run again."""
+        if self.model.params is None:
+            return False
+        shapes = self.model.net.weight_shapes
+        best = file.header["run"]["history"]["best_epoch"]
+        saved = file.tree("best", shapes)[0] if best else file.tree("params", shapes[0])
+        return all(map(np.array_equal, jax.tree.leaves(saved), jax.tree.leaves(self.model.params)))
+
+    def _changed_since_format_1(self, file: ModelFile) -> list[str]:
+        """Format 1 kept checksums of a sample of a `Dataset` and of its transform, and nothing of the rest."""
+        run, data, changed = file.header["run"], self.feed.data, []
+        if run["history"]["loss"] and bool(run["history"]["validation_loss"]) != (self.validation is not None):
+            changed.append("validation set")
+        if "data's checksum" not in run["settings"]:
+            return changed
+        labels = np.asarray(data.labels[:: 1 if data.labels.ndim == 1 else max(len(data) // 64, 1)])
+        if zlib.crc32(data.sample().tobytes() + labels.tobytes()) != run["settings"]["data's checksum"]:
+            changed.append("training data")
+        saved, fields = file.header["transform"], self._transform.to_dict()
+        fields = {name: fields[name] for name in saved if name != "pixel_range"} | {"pixel_max": saved["pixel_max"]}
+        if zlib.crc32(repr(fields).encode()) != run["settings"]["transform's checksum"]:
+            changed.append("transform")
+        return changed
+
+
+def _checksum(*arrays: Any) -> int:
+    """Give a checksum of the values, in which the width of integer labels plays no part."""
+    checksum = 0
+    for part in (part for array in arrays for part in _tasks.in_parts(array)):
+        values = part.astype(np.int64) if part.ndim == 1 and part.dtype.kind in "iu" else np.ascontiguousarray(part)
+        checksum = zlib.crc32(values.reshape(-1).view(np.uint8).data, checksum)
+    return checksum
