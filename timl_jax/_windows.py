@@ -10,7 +10,7 @@ from timl_jax import _checks
 from timl_jax._checks import IntOrPair, Pair
 from timl_jax._errors import ArgumentError
 
-Padding = int | Sequence[int] | Sequence[Sequence[int]] | Literal["valid", "same", "full"]
+Padding = int | Sequence[int | Sequence[int]] | Literal["valid", "same", "full"]
 
 MAX_PADDING, MAX_GROWN_SIDE = 2**16, 2**24
 

@@ -43,7 +43,10 @@ def test_saving_keeps_permissions_and_replaces_only_files(model, tmp_path):
 
 
 def test_bfloat16_transposed_arrays_odd_names_and_a_users_layer_round_trip(tmp_path):
-    net = timl.Net((1, 3, 3), [L.Conv(2, 1, name="a/b"), Gate(2.0, name="a"), L.Dense(4, name="é.%")])
+    net = timl.Net(
+        (1, 3, 3),
+        [L.Conv(2, 1, padding=(1, (0, 1)), bias=None, name="a/b"), Gate(2.0, name="a"), L.Dense(4, name="é.%")],
+    )
     params, state = busy_weights(net)
     params = jax.tree.map(lambda leaf: np.asfortranarray(leaf.astype(jnp.bfloat16)), params)
     timl.save(tmp_path / "a.timl", timl.Model(net, params, state))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+import signal
 
 import chex
 import jax
@@ -37,9 +38,11 @@ def fit(path, start=START, data=DATA, **options):
 
 @pytest.fixture(scope="module")
 def half(tmp_path_factory):
-    """A checkpoint after one of two epochs, and the model that the run returned there."""
+    """A checkpoint that Ctrl-C left after one of two epochs, and its model."""
     path = tmp_path_factory.mktemp("run") / "checkpoint"
-    return path, fit(path, callback=lambda model, history: True)[0]
+    with pytest.raises(KeyboardInterrupt):
+        fit(path, callback=lambda model, history: signal.default_int_handler(signal.SIGINT, None))
+    return path, timl.load(path)
 
 
 def changed(array, place):
@@ -92,6 +95,8 @@ def test_what_is_the_same_to_rounding_resumes(half, tmp_path):
     same = {"start": nudged(1 + 3e-7), "optimizer": adam(1e-3 * (1 + 3e-7)), "cost": rewritten}
     chex.assert_trees_all_close(fit(shutil.copy(half[0], tmp_path / "a"), **same)[0], expected, atol=1e-5)
     chex.assert_trees_all_equal(fit(path := shutil.copy(half[0], tmp_path / "b"), start=half[1])[0], expected)
+    with refuses("the starting weights changed"):
+        fit(path, start=expected)
     assert len(fit(path, epochs=3)[1]) == 3
     with refuses("has done 3 epochs, more than 2"):
         fit(path)

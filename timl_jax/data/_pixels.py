@@ -105,8 +105,6 @@ def _finite(images: np.ndarray) -> tuple[np.ndarray, float, float]:
 
 
 def _excess(values: np.ndarray, low: float, high: float) -> float:
-    """Give how far values lie outside a range on average, as a share of its width."""
-    if low <= values.min() and values.max() <= high:
-        return 0.0
-    wide = values.astype(np.float64)
+    """Give how far values lie outside a range on average, as a share of its width, from a sample."""
+    wide = values.ravel()[:: values.size >> 14 | 1].astype(np.float64)  # an odd step meets every column
     return float(np.abs(wide - wide.clip(low, high)).mean()) / (high - low)

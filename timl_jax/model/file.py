@@ -127,7 +127,8 @@ class ModelFile:
     def net(self, layers: Collection[type[Layer]] = ()) -> Net:
         """Build the net. `layers` is as for `load`."""
         with self._explained():
-            return Net(**serialize.net_arguments(self.header["net"], identity.chooser(self.header["probes"], layers)))
+            choose = identity.chooser(self.header["probes"], layers)
+            return Net(**serialize.net_arguments(self.header["net"], choose, saved=True))
 
     def model(self, net: Net) -> Model:
         """Check the tensors, and give the model on the host."""

@@ -58,18 +58,21 @@ def by_origin(candidates: Sequence[Layer], entry: dict[str, Any]) -> Layer:
     return candidates[0]
 
 
-def net_arguments(fields: Any, choose: Chooser = by_origin) -> dict[str, Any]:
-    """Turn a net's JSON values into the arguments of `Net`. Nothing is imported."""
+def net_arguments(fields: Any, choose: Chooser = by_origin, *, saved: bool = False) -> dict[str, Any]:
+    """Turn a net's JSON values into the arguments of `Net`. Nothing is imported.
+
+    A net that was `saved` ran with the flags that its maker wrote, such as `bias=None`, so those may be anything.
+    """
     keys = {"input_shape", "layers"}
     if not (isinstance(fields, dict) and keys <= set(fields) <= {*keys, "conv_method"}):
         raise ArgumentError('this is not a net\'s JSON, which has "input_shape", "layers" and perhaps "conv_method"')
     if not isinstance(fields["layers"], list):
         raise ArgumentError(f'"layers" must be a list, got {reprlib.repr(fields["layers"])}')
     options = {name: _decode(value) for name, value in fields.items() if name != "layers"}
-    return options | {"layers": [_layer(entry, choose) for entry in fields["layers"]]}
+    return options | {"layers": [_layer(entry, choose, saved) for entry in fields["layers"]]}
 
 
-def _layer(entry: Any, choose: Chooser) -> Layer:
+def _layer(entry: Any, choose: Chooser, saved: bool) -> Layer:
     if not isinstance(entry, dict) or not isinstance(entry.get("type"), str):
         raise ArgumentError(f'a layer must be an object with a "type", got {reprlib.repr(entry)}')
     kind = entry["type"]
@@ -82,7 +85,7 @@ def _layer(entry: Any, choose: Chooser) -> Layer:
     for cls in reversed(REGISTRY[kind]):
         try:
             options = {name: _decode(value) for name, value in entry.items() if name not in ("type", "class")}
-            _check_types(cls if kind in layers.__all__ else Layer, options)
+            _check_types(cls if kind in layers.__all__ else Layer, options, saved)
             candidates.append(cls(**options))
         except (TypeError, ValueError) as error:
             errors.append(error)
@@ -102,10 +105,10 @@ def _decode(value: Any, depth: int = 0) -> Any:
     return tuple(_decode(each, depth + 1) for each in value) if isinstance(value, list) else value
 
 
-def _check_types(cls: type[Layer], options: dict[str, Any]) -> None:
+def _check_types(cls: type[Layer], options: dict[str, Any], saved: bool) -> None:
     """Hold the options to their fields' annotations, since a wrong one would fail only when the layer runs."""
     for field in dataclasses.fields(cls):
-        if field.name in options and not _is_of(options[field.name], field.type):
+        if field.name in options and not (saved and field.type is bool) and not _is_of(options[field.name], field.type):
             raise DTypeError(f"{field.name} cannot be {reprlib.repr(options[field.name])}")
 
 
@@ -119,5 +122,4 @@ def _is_of(value: Any, kind: Any) -> bool:
         return any(_is_of(value, each) for each in inner)
     if kind is float:
         return type(value) in (int, float) and abs(value) < 1e38
-    # A saved flag may be 0 or 1, as its maker wrote it.
     return value in (0, 1) if kind is bool else type(value) is kind

@@ -72,7 +72,7 @@ class Checkpoint:
     def open(self, model: Model, optimizer: Any, settings: Settings) -> tuple[Model, Progress | None]:
         """Give the model to go on with, and the progress to resume from if there is any."""
         file, self.saved = self.saved, None
-        self.record = settings.record()  # a net that cannot be saved fails now, not after an epoch
+        self.record = settings.record()
         if file is None:
             return model, None
         if differences := settings.differences(self.record, file):

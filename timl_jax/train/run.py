@@ -61,7 +61,7 @@ class Run:
                     # The first time, this compiles too.
                     with untimed(bar) if len(history) == first else contextlib.nullcontext():
                         self._end_epoch(bar)
-                    if self.callback is not None and self.callback(self._current(), copy.deepcopy(history)):
+                    if self._told_to_stop():
                         break
             return self._result(), history
         except KeyboardInterrupt:
@@ -74,6 +74,14 @@ class Run:
             if not _interrupts.at_a_prompt():
                 raise
         return self._result(), history
+
+    def _told_to_stop(self) -> bool:
+        """Ask the callback, which gets copies that it may change or donate."""
+        if self.callback is None:
+            return False
+        params, running = self.feed.placement.own_copy((model := self._current()).weights)
+        model = dataclasses.replace(model, params=params, state=running)
+        return bool(self.callback(model, copy.deepcopy(self.progress.history)))
 
     def _train_epoch(self, bar: Any) -> None:
         progress, epoch = self.progress, len(self.progress.history)

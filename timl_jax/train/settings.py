@@ -64,8 +64,9 @@ class Settings:
             "class names": zlib.crc32(json.dumps(self.model.class_names).encode()),
             "transform": {name: value for name, value in steps.items() if value != getattr(Transform(), name)},
         }
-        self.model.net.to_json()
         with _interrupts.deferred():
+            # A net that cannot be saved fails now, and not after an epoch.
+            self.model.net.to_json()
             identity.probes(self.model.net)
             return json.loads(json.dumps({"settings": settings, "checksums": checksums, "probes": self._probes()}))
 
@@ -123,12 +124,12 @@ class Settings:
         return same and identity.same_probes(file.header["probes"], identity.probes(self.model.net))
 
     def _starts_from(self, file: ModelFile) -> bool:
-        """Tell whether the model is what the run returned, as when `model, _ = fit(model, ...)` is run again."""
-        if self.model.params is None:
+        """Tell whether the model is what Ctrl-C returned, as when `model, _ = fit(model, ...)` is run again."""
+        run = file.header["run"]
+        if self.model.params is None or run["probes"][_WEIGHTS] is None or not run["history"]["interrupted"]:
             return False
         shapes = self.model.net.weight_shapes
-        best = file.header["run"]["history"]["best_epoch"]
-        saved = file.tree("best", shapes)[0] if best else file.tree("params", shapes[0])
+        saved = file.tree("best", shapes)[0] if run["history"]["best_epoch"] else file.tree("params", shapes[0])
         return all(map(np.array_equal, jax.tree.leaves(saved), jax.tree.leaves(self.model.params)))
 
     def _changed_since_format_1(self, file: ModelFile) -> list[str]:
