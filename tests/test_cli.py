@@ -86,6 +86,15 @@ def test_what_fit_trained_on_is_known_in_any_range(cli, tmp_path):
     assert cli("eval", out, seen)["split"] == cli("train", seen, "--net", out, "--epochs", 1)["split"] == "training"
 
 
+@pytest.mark.parametrize("scaled", [lambda x: x, lambda x: x / 256, lambda x: (x / 255).astype(np.float16)])
+def test_training_images_are_known_though_the_transform_resized_them(cli, tmp_path, scaled):
+    data, transform = noise(30, 0), timl.data.Transform(size=4, resize=True)
+    part = dataclasses.replace(data, images=scaled(data.images.astype(float)))[:20]
+    model, _ = timl.fit(timl.Net((1, 4, 4), [L.Dense(2)]), part, transform=transform, epochs=1, progress=False)
+    timl.save(tmp_path / "a.timl", model)
+    assert cli("eval", tmp_path / "a.timl", write_folder(tmp_path / "all", data))["count"] == 10
+
+
 def test_predict_prints_the_rest_and_names_every_broken_file(saved, trained, digits, tmp_path, capfd):
     folder = write_folder(tmp_path / "some", digits.test[:2], ["x"] * 10) / "x"
     (folder / "0000.png").rename(folder / os.fsdecode(b"\x1b[2J\t\xff.png"))
@@ -225,6 +234,8 @@ def test_mistakes_are_one_line(cli, digits, saved, tmp_path):
         (["train", "digits", "--batch-size", 0], "--batch-size must be"),
         (["train", "digits", "--learning-rate", "nan"], "--learning-rate must be"),
         (["train", "digits", "--net", tmp_path / "a.prototxt"], "pass --size"),
+        (["train", "digits", "--seed", 10**30], "--seed must be"),
+        (["convert", tmp_path / "a.prototxt", tmp_path / "b", "--weights", saved, "--mean", 1, "x"], "--mean takes"),
         (["train", one_class], "only one class, 'cat'"),
         (["train", one_class / "cat"], "name the folder that holds one folder a class"),
         (["eval", saved, one_class], "pass it to `timl train` as --net"),

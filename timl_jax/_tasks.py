@@ -56,16 +56,19 @@ class Task:
             return True
         return output[0] > 1 and (is_vector(output) if self.name == "classification" else len(output) > 1)
 
-    def fits_targets(self, targets: Any, output: Shape) -> bool:
-        """Tell whether these are targets of this task's kind. The range of labels is checked where they are used."""
+    def fits_shape(self, targets: Any, output: Shape) -> bool:
+        """Tell whether targets are labels, or have one value an output."""
         if self.are_labels(targets, output) or self.name == "features":
             return True
         if targets.ndim == len(output) + 1 == 4:  # pictures may yet be cropped
-            output = (output[0], *targets.shape[2:])
-        shape = targets.shape[1:] or (1,)
-        if shape != output and not (is_vector(output) and shape == output[:1]):
+            return targets.shape[1] == output[0]
+        return (targets.shape[1:] or (1,)) in (output, output[:1] if is_vector(output) else output)
+
+    def fits_targets(self, targets: Any, output: Shape) -> bool:
+        """Tell whether these are targets of this task's kind. The range of labels is checked where they are used."""
+        if not self.fits_shape(targets, output):
             return False
-        if not self.has_classes:
+        if not self.has_classes or self.are_labels(targets, output):
             return True
         if not all(((part >= 0) & (part <= 1)).all() for part in in_parts(targets)):
             return False

@@ -26,7 +26,7 @@ class Initializer:
     def __post_init__(self) -> None:
         counts = {"constant": 1, "gaussian": 2, "uniform": 2, "xavier": 0, "he": 0}
         _checks.choice("the initialiser", self.kind, counts)
-        numbers = isinstance(self.arguments, tuple) and all(isinstance(each, int | float) for each in self.arguments)
+        numbers = isinstance(self.arguments, tuple) and all(map(_is_number, self.arguments))
         if not numbers or len(self.arguments) != counts[self.kind]:
             raise ArgumentError(f"{self.kind} takes {counts[self.kind]} numbers, got {self.arguments!r:.100}")
 
@@ -48,6 +48,10 @@ class Initializer:
 
     def __repr__(self) -> str:
         return f"{self.kind}({', '.join(map(repr, self.arguments))})"
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**31)
 
 
 @functools.partial(jax.jit, static_argnums=1)

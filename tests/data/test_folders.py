@@ -1,5 +1,7 @@
 """Which folders are splits, and which are classes."""
 
+import re
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -45,6 +47,7 @@ def load(root, folders, **options):
             ["freight_train steam_train", None, "steam_train"],
             [],
         ),
+        ("train_set/a train_set/b test_images", ["a b", None, None], ["test_images"]),
         ("bus train", ["bus train", None, None], []),
         ("a b .", ["a b", None, None], ["1 images in"]),
     ],
@@ -84,4 +87,11 @@ def test_the_level_of_the_classes_may_be_stated(tmp_path, classes, expected):
 def test_a_class_of_unknown_files_is_not_dropped_silently(tmp_path, capsys):
     (tmp_path / "scans").mkdir()
     (tmp_path / "scans" / "1.dcm").touch()
-    assert load(tmp_path, "a b")[0] == "a b" and "scans: its files, such as 1.dcm" in capsys.readouterr().err
+    (tmp_path / "moved").symlink_to("nowhere")
+    assert load(tmp_path, "a b")[0] == "a b"
+    assert re.search("scans: its files, such as 1.dcm.*broken links.*moved", capsys.readouterr().err, re.DOTALL)
+
+
+def test_an_index_of_mxnets_is_no_idx_file(tmp_path):
+    (tmp_path / "train.idx").write_text("0\t0\n")
+    assert load(tmp_path, "a b")[0] == "a b"

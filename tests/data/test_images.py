@@ -108,6 +108,8 @@ SIDEWAYS = (0x0112, 3, 1, b"\6")
         (exif_block(SIDEWAYS, (0x011A, 2, 3, b"72")), 6),
         (exif_block((0x010F, 4, 1, b"\1"), SIDEWAYS, (0x8769, 2, 2, b"x")), 6),
         (exif_block((0x0112, 4, 1, b"\6")), 6),
+        (exif_block((0x0112, 1, 1, b"\6")), 6),
+        (exif_block(SIDEWAYS, (0x011A, 2, 2, b"7"), (0x0128, 3, 1, b"\2")), 6),
         (exif_block((0x0112, 2, 3, b"up")), 1),
         (exif_block((0x0112, 3, 1, b"\x63")), 1),
         (b"Exif\0\0", 1),
@@ -116,11 +118,11 @@ SIDEWAYS = (0x0112, 3, 1, b"\6")
     ],
 )
 def test_odd_exif_data_spoils_no_image(tmp_path, exif, orientation):
-    path = save(tmp_path / "a.jpg", as_stored(PICTURE, orientation), exif=exif, dpi=(72, 72), quality=98, subsampling=0)
+    path = save(tmp_path / "a.jpg", as_stored(PICTURE, orientation), exif=exif, quality=98, subsampling=0)
     assert difference(read_image(path), PICTURE) <= 4
 
 
-def write_deep(path, samples):
+def write_deep(path, samples, tags=None):
     """Encode (channels, height, width) 16-bit samples by hand, since Pillow writes no such colour."""
     channels, height, width = samples.shape
     if path.suffix == ".png":
@@ -131,18 +133,23 @@ def write_deep(path, samples):
         rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in samples.transpose(1, 2, 0))
         header = b"IHDR" + struct.pack(">IIBB3x", width, height, 16, [0, 4, 2, 6][channels - 1])
         content = b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, [header, b"IDAT" + zlib.compress(rows), b"IEND"]))
+    elif path.suffix == ".ppm":
+        content = (
+            f"P{5 + channels // 3} {width} {height} 65535\n".encode()
+            + samples.transpose(1, 2, 0).astype(">u2").tobytes()
+        )
     else:
         pixels, zipped = samples.transpose(1, 2, 0).astype("<u2").tobytes(), path.suffix == ".tiff"
         pixels = zlib.compress(pixels) if zipped else pixels
-        tags = {256: width, 257: height, 258: 16, 259: 8 if zipped else 1, 262: min(channels, 2), 273: 122}
-        tags |= {277: channels, 278: height, 279: len(pixels)}
+        usual = {256: width, 257: height, 258: 16, 259: 8 if zipped else 1, 262: min(channels, 2), 273: 146}
+        tags = usual | {277: channels, 278: height, 279: len(pixels), 284: 1, 339: 1} | (tags or {})
         table = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
         content = b"II*\0" + struct.pack("<IH", 8, len(tags)) + table + bytes(4) + pixels
     path.write_bytes(content)
     return path
 
 
-@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.tiff"])
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.tiff", "a.ppm"])
 @pytest.mark.parametrize("channels", [1, 3])
 def test_twelve_bits_in_sixteen_lose_nothing(tmp_path, name, channels):
     samples = np.random.default_rng(0).integers(0, 4096, (channels, 6, 8), np.uint16)
@@ -152,6 +159,21 @@ def test_twelve_bits_in_sixteen_lose_nothing(tmp_path, name, channels):
     luma = np.tensordot([0.299, 0.587, 0.114] if channels == 3 else [1], samples, 1)
     assert np.abs(read_image(path, channels=1) - luma).max() <= 0.501
     assert np.abs(read_image(path, depth=8) - samples / 257).max() <= 1
+
+
+@pytest.mark.parametrize(("channels", "tags"), [(1, {262: 0}), (3, {284: 2}), (1, {258: 8, 339: 2}), (1, {258: 32})])
+@pytest.mark.parametrize("depth", [None, 8])
+def test_a_tiff_that_would_be_misread_is_refused(tmp_path, channels, tags, depth):
+    with refuses("a.tif has "):
+        read_image(write_deep(tmp_path / "a.tif", np.ones((channels, 2, 2)), tags), depth=depth)
+
+
+def test_compressed_big_endian_floats_keep_their_values(tmp_path):
+    pixels = zlib.compress(np.array([1.5, -700], ">f4").tobytes())
+    tags = {256: 2, 257: 1, 258: 32, 259: 8, 262: 1, 273: 122, 278: 1, 279: len(pixels), 339: 3}
+    table = b"".join(struct.pack(">HHIH2x", tag, 3, 1, value) for tag, value in tags.items())
+    (tmp_path / "a.tif").write_bytes(b"MM\0*" + struct.pack(">IH", 8, len(tags)) + table + bytes(4) + pixels)
+    assert read_image(tmp_path / "a.tif").tolist() == [[[1.5, -700]]]
 
 
 @pytest.mark.parametrize("channels", [2, 4])

@@ -134,6 +134,12 @@ def cross_entropy(scores, labels):
         (layer("loss", "EuclideanLoss", "a"), "regression"),
         (layer("p", "Softmax", "a"), "classification"),
         (layer("p", "Softmax", "a") + layer("flat", "Flatten", "p"), "classification"),
+        (layer("p", "Softmax", "a") + layer("drop", "Dropout", "p"), "classification"),
+        (
+            layer("f", "Flatten", "a") + layer("p", "Softmax", "f") + layer("l", "SoftmaxWithLoss", "a"),
+            "classification",
+        ),
+        (layer("x", "Split", "a", 'top: "y"') + layer("mute", "Silence", "y"), "features"),
         (layer("loss", "SoftmaxWithLoss", "a", "include { phase: TRAIN }"), "classification"),
         (layer("p", "Softmax", "a") + layer("loss", "SoftmaxWithLoss", "a"), "classification"),
     ],
@@ -169,6 +175,35 @@ def test_loss_weights_an_ignored_label_and_silence_are_honoured(tmp_path):
     tuned, history = timl.fit(model, data, epochs=1, optimizer=optax.sgd(0.1), progress=False)
     assert [model.evaluate(data).loss, *history.loss] == pytest.approx([loss] * 2, rel=1e-5) and history.accuracy == [1]
     assert [np.array_equal(tuned.params[name]["weight"], DENSE[name][0]) for name in "abc"] == [False, False, True]
+
+
+@pytest.mark.parametrize(("phase", "weight"), [("TRAIN", 0.75), ("TEST", 0.25)])
+def test_the_training_phases_losses_of_one_blob_add_up(tmp_path, phase, weight):
+    text = HEADER + dense("a") + layer("one", "SoftmaxWithLoss", "a", "loss_weight: 0.25")
+    text += layer("two", "SoftmaxWithLoss", "a", f"loss_weight: 0.5 include {{ phase: {phase} }}")
+    assert load(tmp_path, text).head_weights == (("a", weight),)
+
+
+def test_only_the_softmax_of_a_deploy_net_is_fine_tuned(tmp_path):
+    model = load(tmp_path, HEADER + dense("a") + layer("p", "Softmax", "a") + dense("b"), caffemodel(DENSE))
+    tuned, _ = timl.fit(
+        model.with_classes("x y".split()),
+        timl.data.Dataset(PIXELS, [0, 1, 0, 1]),
+        progress=False,
+        optimizer=optax.sgd(0.1),
+    )
+    assert_close(tuned.predict(PIXELS)["b"], SCORES["b"])
+
+
+def test_labels_may_come_first_and_the_weights_tell_the_channels(tmp_path):
+    text = 'layer { type: "Data" top: "label" } layer { type: "Data" top: "data" }'
+    text += layer("a", "Convolution", "data", "convolution_param { num_output: 2 kernel_size: 3 bias_term: false }")
+    weights = caffemodel({"a": [normal(2, 1, 3, 3)]})
+    assert load(tmp_path, text, weights, input_shape=(5, 5)).raw_shape == (1, 5, 5)
+    with refuses("the mean has 2 channels, but the net takes 1"):
+        load(tmp_path, text, weights, input_shape=(1, 5, 5), mean=[1, 2])
+    with refuses("give the file that its `net` names"):
+        load(tmp_path, 'net: "lenet.prototxt" base_lr: 0.01')
 
 
 def test_a_loss_on_a_blob_that_the_net_goes_on_from_gets_a_head(tmp_path):

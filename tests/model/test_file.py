@@ -159,8 +159,12 @@ def test_a_path_that_cannot_be_written_or_read_is_one_line(model, tmp_path):
 def define(name, body, module="notebook"):
     """Run a cell that defines a layer, and give a model that has it."""
     names = {"__name__": module, "L": L, "jnp": jnp}
-    exec(f"class {name}(L.Layer):\n def apply(self, params, state, context, x): return {body}, state", names)
-    return timl.Model(timl.Net((1, 1, 2), [names[name](name="own")]), {}, task="features")
+    exec(
+        f"class {name}(L.Layer):\n def init(self, key, shape): return {{'w': jnp.ones(())}}, {{}}\n"
+        f" def apply(self, params, state, context, x): return {body}, state",
+        names,
+    )
+    return timl.Model(timl.Net((1, 1, 2), [names[name](name="own")]), {"own": {"w": np.float32(-2)}}, task="features")
 
 
 def predicted(path, **options):
@@ -173,6 +177,13 @@ def test_layers_of_one_name_are_told_apart(tmp_path, module):
     timl.save(tmp_path / "capped", define("Clip", "jnp.clip(x, 0, 6)", module))
     define("Clip", "x.missing")
     assert (predicted(tmp_path / "plain"), predicted(tmp_path / "capped")) == ([0, 7], [0, 6])
+
+
+@pytest.mark.parametrize("other", ["jnp.minimum(x * abs(params['w']), 50)", "jnp.minimum(x * params['w'], 200)"])
+def test_layers_that_differ_only_for_negative_weights_or_large_values_are_told_apart(tmp_path, other):
+    timl.save(tmp_path / "a", saved := define("Bound", "jnp.minimum(x * params['w'], 50)"))
+    define("Bound", other)
+    assert timl.load(tmp_path / "a").net == saved.net
 
 
 def test_a_cell_may_be_run_again_and_a_class_may_move(tmp_path):

@@ -115,6 +115,13 @@ def test_classes_that_match_no_outputs_for_certain_are_refused(names):
         scored_by_brightness(12).evaluate(by_name(names, range(len(names))))
 
 
+def test_the_order_of_sorted_names_holds_only_if_the_answers_bear_it_out():
+    assert scored_by_brightness(3).evaluate(by_name(["ant", "bee", "cat"], range(3), 3)).accuracy == 1
+    for names in (["zero", "one", "two"], ["ant", "Bee", "cat"], ["1", "2"]):
+        with refuses("not certain"):
+            scored_by_brightness(3).evaluate(by_name(names, range(len(names)), 3))
+
+
 def test_names_match_but_for_case_and_separators_unless_two_would():
     model = dataclasses.replace(scored_by_brightness(3), class_names=["Sea_lion", "a", "A"])
     assert model.evaluate(by_name(["sea lion", "A"], [0, 2], 3)).accuracy == 1

@@ -47,7 +47,7 @@ def test_plainly_other_input_is_refused_after_saving_too(tmp_path, trained):
             with refuses("the model takes .* but these pixels are in"):
                 model.evaluate(labelled(images))
     if trained in ("standardised", "twelve bits"):
-        with refuses("0000.png: the model takes values like those of its training"):
+        with refuses("40 images cannot be read: .*0000.png: the model takes values like those of its training"):
             model.predict(paths)
     else:
         assert_close(model.predict(paths), expected)
@@ -60,6 +60,25 @@ def test_noisy_dark_and_blank_input_is_taken(tmp_path, form):
     for given in (noisy, images / 8, images * 0, images[:1, :, ::-1]):
         assert np.isfinite(model.predict(given)).all()
     assert form == "standardised" or np.isfinite(model.predict(files(tmp_path, PIXELS // 200))).all()
+
+
+@pytest.mark.parametrize(
+    ("trained", "given"),
+    [
+        (PIXELS, PIXELS / 250),
+        (PIXELS, PIXELS / 58),
+        (PIXELS, PIXELS // 2 - 50.0),
+        (PIXELS / 255, (PIXELS // 2 + 90) / 127.5 - 1),
+        (FORMS["standardised"], (PIXELS // 2 + 60) / 255),
+        (PIXELS - 120.0, PIXELS.astype(int)),
+        ((PIXELS // 3 * 2 + 85) / 127.5 - 1, PIXELS),
+    ],
+)
+def test_other_common_scalings_are_told_apart(trained, given):
+    model = fit(NET, labelled(trained))
+    assert np.isfinite([model.predict(image) for image in trained]).all()
+    with refuses("the model takes"):
+        model.predict(given)
 
 
 def test_a_normalised_loader_is_refused_by_a_model_that_normalises():

@@ -67,10 +67,32 @@ def test_a_net_that_ends_in_the_tasks_function_gets_it_once(layer, targets):
     assert_close(ending.predict(IMAGES), plain.predict(IMAGES))
 
 
+def test_ones_own_cost_sees_a_final_sigmoid_and_leaves_plain_outputs_plain():
+    model, history = fit(ending_in(L.Sigmoid()), data := Dataset(IMAGES, MULTI_HOT))
+    own = model.evaluate(data, cost=lambda p, t: -jax.numpy.log(t * p + (1 - t) * (1 - p)).mean(1))
+    assert own.loss == pytest.approx(history.loss[0], rel=1e-5)
+    start = timl.Model(VECTOR, *VECTOR.init(jax.random.key(0)))
+    assert fit(start, Dataset(IMAGES, ONE_HOT), cost=lambda y, t: ((y - t) ** 2).sum(1))[0].task == "regression"
+
+
+def test_a_cost_that_is_asked_for_takes_rows_without_a_label():
+    model, history = fit(VECTOR, data := Dataset(IMAGES, ONE_HOT * (LABELS > 0)[:, None]), cost="cross_entropy")
+    right = model.predict(IMAGES).argmax(1) == LABELS
+    assert [model.evaluate(data).accuracy, *history.accuracy] == [right[LABELS > 0].mean()] * 2
+
+
+def test_a_softmax_that_is_averaged_over_pixels_is_not_applied_again():
+    net = dataclasses.replace(MAPS, layers=[*MAPS.layers, L.Softmax(), L.GlobalMeanPool()])
+    model, history = fit(net, Dataset(IMAGES, LABELS))
+    assert_close(probabilities := model.predict(IMAGES), model.apply(model.transform(IMAGES)))
+    assert history.loss == pytest.approx([-np.log(probabilities[range(12), LABELS]).mean()], rel=1e-5)
+
+
 def test_each_head_that_was_trained_gives_probabilities():
     net = timl.Net((1, 2, 2), [L.Dense(3, name="side"), L.Dense(3, inputs="input"), L.Softmax(), L.Flatten()])
-    outputs = fit(net, Dataset(IMAGES, LABELS))[0].predict(IMAGES)
-    assert_close([y.sum(1) for y in outputs.values()], [np.ones(12)] * 2)
+    model, _ = fit(net, Dataset(IMAGES, LABELS))
+    assert_close([y.sum(1) for y in model.predict(IMAGES).values()], [np.ones(12)] * 2)
+    assert [y.shape for y in model.with_classes("a b c d".split()).predict(IMAGES).values()] == [(12, 4)] * 2
 
 
 def test_what_is_left_unsaid():

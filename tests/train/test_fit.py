@@ -199,7 +199,8 @@ def test_a_loader_may_fork_workers(digits):
 
 @pytest.mark.parametrize("options", [{}, {"device_id": ["cpu:0", "cpu:1"]}, {"keep_best": True}])
 def test_batch_statistics_fit_the_returned_weights(digits, options):
-    net = timl.Net((1, 8, 8), [L.Conv(4, 3), L.Dropout(0.5, name="before"), L.BatchNorm(), L.Relu(), L.Dense(10)])
+    layers = [L.Conv(4, 3), L.Dropout(0.5, name="before"), L.BatchNorm(), L.Conv(4, 1), L.BatchNorm(), L.Dense(10)]
+    net = timl.Net((1, 8, 8), layers)
     data = digits.train[:101]
     model, history = fit(net, data, batch_size=20, optimizer=optax.adam(0.05), validation=digits.test, **options)
     x = np.asarray(model.net.activations(*model.weights, model.transform(data.images))["before"], np.float64)
@@ -207,7 +208,23 @@ def test_batch_statistics_fit_the_returned_weights(digits, options):
     assert history.validation_accuracy[(history.best_epoch or 2) - 1] == model.evaluate(digits.test).accuracy
 
 
-@pytest.mark.parametrize("constant", [0.1, 0.7, -1234.567, 0])
+def test_a_loaders_statistics_come_from_all_over_its_epoch_and_cost_no_pass():
+    class Loader:
+        passes = 0
+
+        def __len__(self):
+            return 94
+
+        def __iter__(self):
+            self.passes += 1
+            return ((np.full((2, 1, 1, 1), step, np.uint8), [0, 1]) for step in range(94))
+
+    net, loader = timl.Net((1, 1, 1), [L.BatchNorm(), L.Dense(2)]), Loader()
+    model, _ = fit(net, loader, transform=Transform(scale=1), callback=lambda model, history: None)
+    assert model.state["batchnorm1"]["mean"] == pytest.approx(46.5) and loader.passes == 3
+
+
+@pytest.mark.parametrize("constant", [0.1, 0.7, -1234.567, 0, normal(300, 5, 5, dtype=float) * 1e-25])
 def test_a_constant_channel_is_not_scaled(constant):
     images = np.stack([normal(300, 5, 5, dtype=float) * 1e-9, np.full((300, 5, 5), constant)], 1)
     model, _ = fit(timl.Net((2, 5, 5), [L.Dense(2)]), Dataset(images, np.arange(300) % 2), epochs=1)

@@ -3,6 +3,7 @@
 import dataclasses
 import shutil
 import signal
+import types
 
 import chex
 import jax
@@ -84,6 +85,44 @@ def test_another_run_is_refused_by_name(half, change, message):
     with refuses(f"of another run: [^;]*{message}.*overwrite=True"):
         fit(half[0], **change)
     assert half[0].read_bytes() == before
+
+
+def sparing(least):
+    return optax.adamw(0.1, weight_decay=1.0, mask=lambda params: jax.tree.map(lambda p: p.size > least, params))
+
+
+def on_plateau(rtol):
+    return optax.chain(optax.sgd(1e-3), optax.contrib.reduce_on_plateau(patience=1, rtol=rtol))
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "values"),
+    [
+        ("optimizer", sparing, (12, 100)),
+        ("optimizer", on_plateau, (1e-4, 0.5)),
+        ("cost", lambda delta: lambda x, t: optax.huber_loss(x, t, delta=delta).sum(1), (50, 200)),
+        ("cost", lambda weight: lambda x, t: (jnp.where(t == 1, weight, 1) * (x - t) ** 2).sum(1), (1, 10)),
+    ],
+)
+def test_a_change_that_shows_only_at_some_sizes_or_values_is_refused(tmp_path, name, make, values):
+    options = {"data": Dataset(DATA.images[:8], np.ones((8, 4))), "validation": None, "cost": None}
+    fit(tmp_path / "a", **options | {name: make(values[0])})
+    with refuses(f"the {name}"):
+        fit(tmp_path / "a", **options | {name: make(values[1])})
+
+
+def test_the_arrays_behind_a_loader_are_compared(tmp_path):
+    class Loader:
+        def __init__(self, data):
+            self.dataset = types.SimpleNamespace(tensors=(data.images, data.labels))
+
+        def __iter__(self):
+            yield self.dataset.tensors
+
+    first = fit(tmp_path / "a", data=Loader(DATA[:8]), batch_size=8)[1]
+    assert fit(tmp_path / "a", data=Loader(DATA[:8]), batch_size=8)[1].loss == first.loss
+    with refuses("the training data changed"):
+        fit(tmp_path / "a", data=Loader(DATA[8:16]), batch_size=8)
 
 
 def test_what_is_the_same_to_rounding_resumes(half, tmp_path):

@@ -12,7 +12,7 @@ from timl_jax import _checks, _devices, data
 from timl_jax._display import Table, printable
 from timl_jax._errors import ArgumentError
 from timl_jax._files import as_path, replacing
-from timl_jax.cli._scoring import Result, load_for, scores, unseen
+from timl_jax.cli._scoring import Result, load_for, record_for, scores, unseen
 from timl_jax.cli._sources import check_outputs, check_size, is_prototxt, open_source, size_of
 from timl_jax.interop import export_onnx
 from timl_jax.model.file import load, save
@@ -26,7 +26,7 @@ def evaluate(arguments: Namespace) -> Result:
     part, dataset = next((name, each) for name, each in reversed(splits._asdict().items()) if each is not None)
     part = "given" if part == "train" else part
     if not arguments.all:
-        dataset, part = unseen(dataset, model.trained_on.completed_by(dataset), part)
+        dataset, part = unseen(dataset, record_for(model, arguments, splits), part)
     result = model.evaluate(dataset)
     fields, text = scores(result, part)
     table = result.table()
@@ -64,7 +64,8 @@ def predict(arguments: Namespace) -> Result:
 
 def summary(arguments: Namespace) -> Result:
     """List the layers."""
-    source = open_source(arguments.model, arguments)
+    source = open_source(arguments.model, arguments, size_of(arguments))
+    check_size(arguments, source)
     net = source.net if isinstance(source, Model) else source
     table = net.summary()
     layers = [dict(zip(table.header, row, strict=True)) for row in table.rows]
@@ -92,7 +93,8 @@ def convert(arguments: Namespace) -> Result:
         with replacing(arguments.output) as temporary:
             temporary.write_text((source.net if isinstance(source, Model) else source).to_json())
     elif not isinstance(source, Model) or (source.params is None and is_prototxt(arguments.input)):
-        raise ArgumentError(f"{arguments.input} has no weights; pass --weights, or write its structure to a .json file")
+        advice = "pass its --weights" if is_prototxt(arguments.input) else "train it"
+        raise ArgumentError(f"{arguments.input} has no weights; {advice}, or write its structure to a .json file")
     elif suffix == ".onnx":
         export_onnx(source, arguments.output)
     elif suffix in (".caffemodel", ".prototxt", ".pt", ".pth", ".h5", ".tflite"):

@@ -38,6 +38,7 @@ def parser() -> argparse.ArgumentParser:
     add("--batch-size", type=int, metavar="N", help="default: 64, or less for a small set")
     add("--learning-rate", type=float, metavar="RATE", help="the peak of the schedule")
     add("--size", type=int, nargs="+", metavar="N", help="read a folder's images at N x N, or at HEIGHT WIDTH")
+    add("--depth", type=int, choices=(8, 16), help="bits a sample to read images with (default: the files' own)")
     add("--mirror", action="store_true", help="mirror training images at random")
     add("--shift", type=int, default=0, metavar="N", help="shift training images at random by up to N pixels")
     add("--freeze", nargs="+", default=(), metavar="LAYER", help="names or patterns of layers to leave as they are")
@@ -60,18 +61,20 @@ def parser() -> argparse.ArgumentParser:
     add("images", nargs="+", help="image files, or folders of them")
     add("--top", type=int, default=1, metavar="N", help="how many classes to show (default: 1)")
 
-    command("summary", _commands.summary, "list a net's layers")("model", help=_NET)
+    add = summary = command("summary", _commands.summary, "list a net's layers")
+    add("model", help=_NET)
 
     add = convert = command("convert", _commands.convert, "turn a model into a model file or an ONNX file")
     add("input", help=_NET)
     add("output", help="an .onnx file, a net's .json, or otherwise a model file")
     add("--weights", metavar="FILE", help="a caffemodel, or a safetensors file")
-    add("--size", type=int, nargs="+", metavar="N", help="the input size of a prototxt or a named net")
     add("--class-names", nargs="+", metavar="NAME", help="name the outputs, in order")
     add("--task", choices=TASKS, help="say what the outputs mean")
 
     command("devices", _commands.devices, "list the devices")
 
+    for add in (summary, convert):
+        add("--size", type=int, nargs="+", metavar="N", help="the input size of a prototxt or a named net")
     for add in (evaluate, predict):
         add("--device", default="0", metavar="ID", help="an id from `timl devices`")
     for add in (train, evaluate):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from timl_jax import data
+from timl_jax._checks import Shape
 from timl_jax._display import note
 from timl_jax.data import Dataset, Splits
 from timl_jax.data._dataset import held_out_rows
@@ -21,14 +22,28 @@ Result = tuple[dict[str, Any], str]
 _HELD_OUT = 0.2
 
 
-def load_for(model: Model, arguments: Namespace, depth: Depth) -> Splits:
-    """Load the command's data at the size, with the channels and in the range that a model takes."""
-    (channels, *size), pixels = model.raw_shape, model.transform.pixels
-    options: Any = {"size": size, "channels": channels, "classes": arguments.classes, "cache": arguments.cache}
+def load_for(model: Model, arguments: Namespace, depth: Depth, size: Shape | None = None) -> Splits:
+    """Load the command's data with the channels, in the range and by default at the size that a model takes."""
+    pixels, options = model.transform.pixels, {"classes": arguments.classes, "cache": arguments.cache}
+    options |= {"size": size or model.raw_shape[1:], "channels": model.raw_shape[0]}
     splits = data.load(arguments.data, depth=depth, **options)
     if depth is None and pixels.file_depth == 8:  # training keeps whatever depth the files have
         return splits
     return Splits(*(each and dataclasses.replace(each, images=pixels.from_files(each.images)) for each in splits))
+
+
+def record_for(model: Model, arguments: Namespace, splits: Splits) -> Seen:
+    """Give a model's record, with the digests that its training images have in these splits."""
+    seen = model.trained_on
+    for dataset in filter(None, splits):
+        seen = seen.completed_by(dataset)
+    for size in set(seen.sizes) - {model.raw_shape[1:]}:  # its transform resized them, and the files are resized here
+        for own, other in zip(splits, load_for(model, arguments, model.transform.pixels.file_depth, size), strict=True):
+            if own and other:
+                seen = seen.including(image_digests(own.images)[seen.among(image_digests(other.images))])
+    if model.params is not None and not len(seen.digests) and not seen.old_split:
+        note("these weights have no record of their training images, so they may have seen any that are scored")
+    return seen
 
 
 def hold_out(dataset: Dataset, seen: Seen, seed: int) -> tuple[Dataset, Dataset]:
@@ -40,7 +55,7 @@ def hold_out(dataset: Dataset, seen: Seen, seed: int) -> tuple[Dataset, Dataset]
     held = held_out_rows(dataset, _HELD_OUT, seed, digests, barred=seen.among(digests))
     if not held.any():
         return dataset, dataset
-    note(f"no test split: holding out {held.sum():,} images, a seeded, stratified part that is new to the model")
+    note(f"no test split: holding out {held.sum():,} images, a seeded, stratified part")
     return dataset[~held], dataset[held]
 
 

@@ -21,7 +21,7 @@ _PRETRAINED = ("resnet18", "resnet50")
 
 def is_prototxt(name: str) -> bool:
     """Tell whether a name is that of a Caffe net."""
-    return as_path(name).suffix.lower() in (".prototxt", ".pbtxt")
+    return as_path(name).suffix.lower() in (".prototxt", ".pbtxt", ".txt")
 
 
 def size_of(arguments: argparse.Namespace) -> _checks.Pair | None:
@@ -99,4 +99,6 @@ def _mean(words: Sequence[str] | None) -> Any:
     try:
         return words and [float(word) for word in words]
     except ValueError:
+        if words and len(words) > 1:
+            raise ArgumentError(f"--mean takes one file, or one number a channel; got {' '.join(words)}") from None
         return words and words[0]

@@ -11,7 +11,7 @@ from timl_jax._display import note, printable
 from timl_jax._errors import ArgumentError
 from timl_jax._extras import require
 from timl_jax._files import as_path, replacing
-from timl_jax.cli._scoring import Result, hold_out, load_for, scores, unseen
+from timl_jax.cli._scoring import Result, hold_out, load_for, record_for, scores, unseen
 from timl_jax.cli._sources import check_outputs, check_size, open_source, size_of
 from timl_jax.data import Dataset, Splits, Transform
 from timl_jax.data._classes import matches
@@ -32,7 +32,7 @@ def train(arguments: Namespace) -> Result:
     checkpoint = arguments.out and f"{arguments.out}.checkpoint"
     _check_early(arguments, device_id, checkpoint)
     model, splits = _model_and_data(arguments)
-    model, dataset, validation, (scored, part) = _parts(model, splits, arguments.seed)
+    model, dataset, validation, (scored, part) = _parts(model, splits, arguments)
     note(f"training {model.net!r} on {dataset!r}")
     try:
         model, history = fit(
@@ -69,18 +69,19 @@ def train(arguments: Namespace) -> Result:
     return fields, f"{text}\nsaved {printable(arguments.out)}" if arguments.out else text
 
 
-def _parts(model: Model, splits: Splits, seed: int) -> tuple[Model, Dataset, Dataset | None, tuple[Dataset, str]]:
+def _parts(
+    model: Model, splits: Splits, arguments: Namespace
+) -> tuple[Model, Dataset, Dataset | None, tuple[Dataset, str]]:
     """Give the model, and the data to train on, to validate on and to score, with its name. No image is in two."""
     dataset, validation, test = splits
     assert dataset is not None
-    seen = model.trained_on
+    seen = record_for(model, arguments, splits)
     for each in filter(None, splits):
-        seen = seen.completed_by(each)
         if each.image_shape != dataset.image_shape:
             check_images(each.images.shape, dataset.image_shape, "the model")
     model, scored, part = dataclasses.replace(model, trained_on=seen), test or validation, "test"
     if scored is None:
-        (dataset, scored), part = hold_out(dataset, seen, seed), "held-out"
+        (dataset, scored), part = hold_out(dataset, seen, arguments.seed), "held-out"
     seen = seen.including(image_digests(dataset.images))
     if validation is not None:
         validation, name = unseen(validation, seen, "validation")
@@ -107,6 +108,7 @@ def _check_early(arguments: Namespace, device_id: str | list[str], checkpoint: s
     for option, least in {"epochs": 1, "batch_size": 1, "seed": 0, "shift": 0}.items():
         if (value := getattr(arguments, option)) is not None:
             _checks.integer(f"--{option.replace('_', '-')}", value, least)
+    _checks.within("--seed", arguments.seed, 0, 2**63 - 1)
     if arguments.learning_rate is not None:
         _checks.within("--learning-rate", arguments.learning_rate, 0)
     if arguments.resume and arguments.overwrite:
@@ -126,7 +128,9 @@ def _model_and_data(arguments: Namespace) -> tuple[Model, Splits]:
     """Fit a named net or a bare prototxt to the data, and read the data to fit any other."""
     name, size = arguments.net, size_of(arguments)
     if arguments.weights is None and name in models.BY_NAME:
-        splits = data.load(arguments.data, size=size, classes=arguments.classes, cache=arguments.cache)
+        splits = data.load(
+            arguments.data, size=size, depth=arguments.depth, classes=arguments.classes, cache=arguments.cache
+        )
         dataset = _training_set(splits, arguments)
         model = Model(models.BY_NAME[name](dataset.image_shape, dataset.num_classes), None)
     else:
@@ -134,7 +138,7 @@ def _model_and_data(arguments: Namespace) -> tuple[Model, Splits]:
         model = Model(source, None) if isinstance(source, Net) else source
         # A new net takes any depth, and `fit` widens an 8-bit model. An old split knows only 8-bit images.
         widens = model.params is None or (model.transform.pixel_max == 255 and not model.trained_on.old_split)
-        splits = load_for(model, arguments, None if widens else model.transform.pixels.file_depth)
+        splits = load_for(model, arguments, arguments.depth if widens else model.transform.pixels.file_depth)
         model = _with_classes_of(model, _training_set(splits, arguments))
     check_size(arguments, model)
     return model, splits

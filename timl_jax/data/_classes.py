@@ -1,9 +1,12 @@
 """Class names, and how those of one list are found in another."""
 
 import collections
+import math
 import re
 import unicodedata
 from collections.abc import Sequence
+
+import numpy as np
 
 from timl_jax._display import listing
 from timl_jax._errors import ArgumentError, cure
@@ -74,12 +77,33 @@ def for_unnamed_outputs(names: Sequence[str], outputs: int) -> Sequence[str]:
     natural = sorted(names, key=lambda name: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(32), name))
     in_doubt = len(names) != outputs or list(names) != natural or all(name.isdecimal() for name in names)
     if _are_sorted(names) and in_doubt:
-        advice = cure("dataclasses.replace(model, class_names=names)", "`timl convert IN OUT --class-names NAME ...`")
-        raise ArgumentError(
-            f"the model has no class names, so it is not certain which of its {outputs} outputs are {listing(names)}; "
-            f"number the classes from 0, or name the outputs in order with {advice}"
-        )
+        raise _uncertain(names, outputs)
     return names
+
+
+def confirm_order(names: Sequence[str], outputs: int, labels: np.ndarray, predictions: np.ndarray) -> None:
+    """Refuse the order of sorted folders, which is only a custom, if the model's answers show that it has another."""
+    if not _are_sorted(names) or (numbered(names, outputs) and "0" in map(_loosely, names)):
+        return
+    (own, answers), counts = np.unique([labels, predictions], axis=1, return_counts=True)
+    # Pair classes with outputs, the most frequent pairs first.
+    paired, taken, right = set(), set(), 0
+    for place in np.argsort(-counts, kind="stable"):
+        if own[place] not in paired and answers[place] not in taken:
+            paired.add(own[place])
+            taken.add(answers[place])
+            right += counts[place]
+    gain, total = right - np.count_nonzero(labels == predictions), len(labels)
+    if gain > 0.1 * total + (0 if right >= 0.8 * total else 2 * math.sqrt(total)):
+        raise _uncertain(names, outputs)
+
+
+def _uncertain(names: Sequence[str], outputs: int) -> ArgumentError:
+    advice = cure("dataclasses.replace(model, class_names=names)", "`timl convert IN OUT --class-names NAME ...`")
+    return ArgumentError(
+        f"the model has no class names, so it is not certain which of its {outputs} outputs are {listing(names)}; "
+        f"number the classes from 0, or name the outputs in order with {advice}"
+    )
 
 
 def _are_sorted(names: Sequence[str]) -> bool:

@@ -27,7 +27,7 @@ def _as_levels(rows: np.ndarray) -> list[np.ndarray]:
     found = list(rows)
     if rows.dtype == np.uint8:
         return found
-    for factor in [1 / 257] if rows.dtype == np.uint16 else [1, 255]:
+    for factor in [1 / 257] if rows.dtype == np.uint16 else [1, 256, 255]:
         likely = np.flatnonzero(_levels(rows[:, :: max(rows.shape[1] // 16, 1)], factor)[1])
         levels, exact = _levels(rows[likely], factor)
         for place, own in zip(likely[exact], levels[exact].astype(np.uint8), strict=True):
@@ -41,4 +41,7 @@ def _levels(rows: np.ndarray, factor: float) -> tuple[np.ndarray, np.ndarray]:
         scaled = rows.astype(np.float32) * np.float32(factor)
         levels = np.rint(scaled).clip(0, 255)
         # The bound is relative, so that tiny values are not taken for black.
-        return levels, (np.abs(scaled - levels) <= 1e-6 * levels).all(1)
+        near = np.abs(scaled - levels) <= 1e-6 * levels
+        if rows.dtype.itemsize == 2 and rows.dtype.kind not in "iu":  # half precision has its own nearest values
+            near = (levels / np.float32(factor)).astype(rows.dtype) == rows
+        return levels, near.all(1)

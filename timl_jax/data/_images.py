@@ -1,12 +1,12 @@
 """Image files, decoded by Pillow."""
 
 import contextlib
+import io
 import math
 import struct
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -15,6 +15,7 @@ from timl_jax import _checks
 from timl_jax._checks import IntOrPair, Pair, Shape
 from timl_jax._errors import ArgumentError, FileError, FormatError
 from timl_jax._files import PathLike, as_path, reading
+from timl_jax.data import _deep
 from timl_jax.data._streams import files_under
 
 Depth = Literal[8, 16] | None
@@ -26,7 +27,6 @@ _SUFFIXES = frozenset(
     """.jpg .jpeg .jpe .jfif .png .bmp .dib .gif .tif .tiff .webp .ppm .pgm .pbm .pnm .pcx .tga .avif .heic .heif
     .jp2 .j2k .jxl""".split()
 )
-_GREY = frozenset({"1", "L", "LA", "I", "I;16", "I;16L", "I;16B", "I;16N", "F"})
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -82,6 +82,8 @@ def read_image(
         if wanted is not None:  # JPEG can decode straight to a half, a quarter or an eighth of its size
             zoom = max(wanted[0] / found[0], wanted[1] / found[1])
             file.draft(None, (math.ceil(file.width * zoom), math.ceil(file.height * zoom)))
+        if dtype != np.uint8:
+            _deep.check(file, path, depth)
         if dtype != np.uint8 and depth != 8:
             values = _deep_pixels(file, path, channels or own_channels, wanted)
             return values if dtype == np.float32 else np.rint(values).astype(dtype)
@@ -111,29 +113,30 @@ def _opened(path: PathLike) -> Iterator[Image.Image]:
     failures = *_DAMAGE, Image.DecompressionBombError
     with reading(path, "an image that Pillow can decode", *failures) as resolved, resolved.open("rb") as stream:
         try:
-            file = Image.open(stream)
+            file: Image.Image = Image.open(stream)
         except Image.UnidentifiedImageError:
-            raise ValueError("its format is unknown") from None
+            file = _opened_past_exif(stream)
         with file:
             yield file
 
 
+def _opened_past_exif(stream: BinaryIO) -> Image.Image:
+    """Open a JPEG whose EXIF resolution is of a type that makes Pillow give up, by hiding that block at first."""
+    stream.seek(0)
+    content = magic + stream.read() if (magic := stream.read(2)) == b"\xff\xd8" else b""
+    start = content.find(b"Exif\0\0")
+    try:
+        file = Image.open(io.BytesIO(content.replace(b"Exif\0\0", b"Gone\0\0", 1)))
+    except Image.UnidentifiedImageError:
+        raise ValueError("its format is unknown") from None
+    file.info["exif"] = content[start : start + 2**16]
+    return file
+
+
 def _describe(file: Image.Image) -> tuple[Shape, np.dtype]:
     size = file.size if _orientation(file) > 4 else (file.height, file.width)
-    packing, dtype = _packing(file), "uint8"
-    if file.mode == "F" or (file.mode == "I" and file.format not in ("PNG", "PPM")):
-        dtype = "float32"
-    elif file.mode.startswith("I") or packing.endswith((";16B", ";16L", ";16N")):
-        dtype = "uint16"
-    return (1 if file.mode in _GREY or packing == "LA;16B" else 3, *size), np.dtype(dtype)
-
-
-def _packing(file: Any) -> str:
-    """Give Pillow's name for how a PNG or a TIFF lays out its pixels, such as "RGB;16B"."""
-    if file.format not in ("PNG", "TIFF") or not file.tile:
-        return ""
-    arguments = file.tile[0].args
-    return arguments if isinstance(arguments, str) else arguments[0]
+    grey = file.mode in _deep.GREY or _deep.packing(file) == "LA;16B"
+    return (1 if grey else 3, *size), _deep.dtype_of(file)
 
 
 def _orientation(file: Image.Image) -> int:
@@ -143,7 +146,8 @@ def _orientation(file: Image.Image) -> int:
     try:
         # PNG's own method would decode the whole image.
         orientation = Image.Image.getexif(file).get(ExifTags.Base.Orientation, 1)
-        return int(orientation) if int(orientation) in _UPRIGHT else 1
+        orientation = orientation[0] if isinstance(orientation, bytes) else int(orientation)
+        return orientation if orientation in _UPRIGHT else 1
     except (OSError, *_DAMAGE):
         return 1
 
@@ -171,30 +175,9 @@ def _eight_bit_pixels(file: Image.Image, channels: int, size: Pair | None) -> np
 
 def _deep_pixels(file: Image.Image, path: PathLike, channels: int, size: Pair | None) -> np.ndarray:
     """Give the values of an image of over 8 bits as float32."""
-    values = np.asarray(file, np.float32)[..., None] if file.mode in _GREY else _wide_colour(file, path)
+    values = _deep.samples(file, path, _opened)
     if values.shape[2] in (2, 4):
         values = 65535 - (65535 - values[..., :-1]) * (values[..., -1:] / 65535)
     planes = [values @ _LUMA] if values.shape[2] > channels else np.moveaxis(values, 2, 0)
     pixels = np.stack([np.asarray(_upright(Image.fromarray(plane), file, size)) for plane in planes])
     return np.repeat(pixels, channels // len(pixels), 0)
-
-
-def _wide_colour(file: Any, path: PathLike) -> np.ndarray:
-    """Read 16-bit colour as (height, width, channels). Pillow keeps one byte of each sample, so it decodes twice."""
-    packing = _packing(file)
-    if packing == "LA;16B":
-        return _decoded_as(file, "RGBA").view(">u2").astype(np.float32)
-    in_planes = file.format == "TIFF" and file.tag_v2.get(ExifTags.Base.PlanarConfiguration) == 2
-    if in_planes or packing[:-4] not in ("RGB", "RGBA", "RGBX"):
-        raise FormatError(f"{path} has 16-bit samples in planes, CMYK or premultiplied; save it as plain RGB or grey")
-    order = sys.byteorder[0].upper() if packing[-1] == "N" else packing[-1]
-    with _opened(path) as again:
-        low = _decoded_as(again, packing[:-1] + ("B" if order == "L" else "L"))
-    return np.asarray(file, np.float32) * 256 + low
-
-
-def _decoded_as(file: Any, packing: str) -> np.ndarray:
-    file.tile = [
-        tile._replace(args=packing if isinstance(tile.args, str) else (packing, *tile.args[1:])) for tile in file.tile
-    ]
-    return np.array(file)

@@ -7,7 +7,7 @@ from timl_jax.data._cifar import cifar_files, read_either
 from timl_jax.data._dataset import Splits
 from timl_jax.data._folders import read_image_folder
 from timl_jax.data._idx import idx_files, read_mnist
-from timl_jax.data._images import Depth
+from timl_jax.data._images import Depth, list_images
 from timl_jax.data._named import NAMES, load_named
 from timl_jax.data._streams import files_under
 from timl_jax.data._tree import Level
@@ -43,7 +43,10 @@ def load(
         if not path.name.lower().endswith(_ARCHIVES):
             raise FormatError(f"{path} is one file; give the folder that holds the data set, or a CIFAR archive")
         return read_either(path)
-    if idx_files(path):
+    # MXNet keeps an index called train.idx beside its image folders.
+    if (found := idx_files(path)) and (
+        any(file.suffix != ".idx" for file in found) or not list_images(path, recursive=True)
+    ):
         return read_mnist(path)
     if cifar_files(path):
         return read_either(path)

@@ -29,8 +29,9 @@ class PixelRange(NamedTuple):
             return cls(65535, bounds)
         for white, dimmest in ((1, 0), (255, _DIM - 1)):
             inside = low >= 0 and dimmest < high <= white
-            nearly = white / 2 < high < 2 * white and _excess(values, 0, white) < 0.02  # with noise, or ringing
-            if inside or nearly:
+            # Noise and ringing pass both ends.
+            nearly = white / 2 < high < 2 * white and -low < 0.1 * white + 3 * max(high - white, 0)
+            if inside or (nearly and _excess(values, 0, white) < 0.02):
                 return cls(white, bounds)
         return cls(None, bounds)
 
@@ -71,14 +72,18 @@ class PixelRange(NamedTuple):
             return None
         small = self.white > 1 and _checks.is_float(values) and max(-low, high) < _DIM
         if small and low >= 0:
-            return f"multiply them by {self.white}" if high <= 1 else None
+            if high <= 1:
+                return f"multiply them by {self.white}"
+            faint = high < (self.bounds[1] if self.bounds else 255) / _DIM and not _are_whole(values)
+            return "scale them to that range" if faint else None
         if self.white == 65535 and values.dtype == np.uint8:
             return "give it 16-bit images, or multiply these by 257"
         if values.dtype == np.uint16 and high > 255 >= self.white:
             return f"divide these 16-bit images by {65535 // self.white}, or give it their files"
         if self.white == 1 and low >= 0 and _DIM <= high <= 255:
             return "divide them by 255"
-        if not small and _excess(values, 0, self.white) <= 0.1:
+        shifted = low < -0.15 * self.white and high <= self.white  # noise would pass white too
+        if not small and not shifted and _excess(values, 0, self.white) <= 0.1:
             return None
         if low < 0:
             return "they look normalised, which the model does itself, so give it the raw pixels"
@@ -90,7 +95,14 @@ class PixelRange(NamedTuple):
             return None
         lowest, highest = self.bounds
         centred = self.white is None and lowest < -0.1 * (highest - lowest)
-        pixels = values.dtype.kind == "u" or (0 <= low < 0.02 and 0.9 < high <= 1)
+        too_bright = high > max(highest + (highest - lowest) / 4, _DIM)
+        pixels = low >= 0 and (values.dtype.kind == "u" or too_bright)
+        if centred and low >= 0 and high <= 1:
+            # Pixels that were scaled to -1..1 are odd multiples of 1/255, and those in 0..1 are any.
+            levels = values * 255
+            pixels |= (low < 0.02 and high > 0.9) or (
+                low < high and _are_whole(levels) and not _are_whole(levels / 2 - 0.5)
+            )
         shrunk = highest >= _DIM and low >= 0 and high <= 1 and _checks.is_float(values) and not files
         if (centred and pixels) or shrunk or _excess(values, lowest, highest) > 1:
             return "scale or standardise them as its training images were, and pass the arrays"
@@ -102,6 +114,10 @@ def _finite(images: np.ndarray) -> tuple[np.ndarray, float, float]:
     values = np.asarray(images)
     low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
     return (values, low, high) if np.isfinite([low, high]).all() else _finite(values[np.isfinite(values)])
+
+
+def _are_whole(values: np.ndarray) -> bool:
+    return bool((np.abs(values - np.rint(values)) < 1e-3).all())
 
 
 def _excess(values: np.ndarray, low: float, high: float) -> float:

@@ -76,7 +76,12 @@ def find(root: Path, level: Level | None) -> tuple[list[str], dict[str, Labelled
     tree = _unwrapped(tree, level)
     splits = _splits(tree, level)
     first, *others = splits
+    if splits[first] is not tree:
+        _leave_other_files(tree, files)
     found = {first: _classes(_unwrapped(splits[first], level), level, files)}
+    bare = [file for file in files if not file.suffix and (file.parent != root or not file.exists())]
+    if bare := [file for file in bare if not file.name.isupper()]:  # such as README
+        note(f"left out {len(bare):,} files or broken links that have no suffix, such as {bare[0]}")
     names = sorted({name for name, _ in found[first]})
     for split in others:
         if labelled := _matched(splits[split], names, level, files):
@@ -88,9 +93,11 @@ def _unwrapped(folder: Folder, level: Level | None, classes: Sequence[str] = ())
     """Step into the one folder that unpacking an archive leaves around everything."""
     while len(folder.folders) == 1:
         ((name, inner),) = folder.folders.items()
-        two_deep = any(each.folders for each in inner.folders.values())
+        levels = inner.folders.values()
+        deep = any(each.folders for each in levels) if level in ("inner", "both") else bool(levels)
         if (
-            not (two_deep if level in ("inner", "both") else inner.folders)
+            not deep
+            or 2 * len(inner.images) > len(inner.all_images)
             or name.lower() in _SPLITS
             or matches([name], classes)
         ):
@@ -114,11 +121,11 @@ def _splits(tree: Folder, level: Level | None) -> dict[str, Folder]:
     found = {kinds[name]: tree.folders[name] for name in nested}
     # "freight_train" and "crash_test" are classes, but "train" and "test", or "seg_train" and "seg_test", are splits.
     stems = [_split(name)[1] for name, kind in kinds.items() if kind]
-    alike = len(set(stems)) == 1 or "" in stems
+    alike = len(set(stems)) == 1 or "" in stems or any(folder.groups_folders for folder in found.values())
     only_splits = alike and len(set(kinds.values()) - {""}) == len(kinds)
     if only_splits and len(kinds) > 1 and "train" in kinds.values() and "train" not in found:
         raise FormatError(f"the splits in {tree.path} have no class folders; put each class in a folder of its own")
-    several = len(found) > 1 and (alike or any(folder.groups_folders for folder in found.values()))
+    several = len(found) > 1 and alike
     if not several and not (found and (only_splits or stems.count("") > 1)):
         bare = [name for name in nested if not _split(name)[1] and tree.folders[name].groups_folders]
         if bare and level is None:
@@ -190,7 +197,7 @@ def _leave_loose_images(folder: Folder) -> None:
 
 
 def _leave_other_files(folder: Folder, files: Sequence[Path]) -> None:
-    """Name the folders that would be classes, if their files were of a known format."""
+    """Name the folders that would be classes or splits, if their files were of a known format."""
     depth, known = len(folder.path.parts), {inner.path.name for inner in folder.folders.values()}
     below = (file for file in files if len(file.parts) > depth + 1 and file.parts[depth] not in known)
     for name, file in {file.parts[depth]: file for file in below if file.is_relative_to(folder.path)}.items():

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError, FormatError
@@ -20,6 +21,8 @@ from timl_jax.layers._contract import Arrays
 from timl_jax.model.model import Model
 from timl_jax.net.graph import INPUT, blaming
 from timl_jax.net.net import Net
+
+Blobs = dict[str, list[np.ndarray]]
 
 _SOURCES = {"Input", "Data", "ImageData", "MemoryData", "HDF5Data"}
 
@@ -49,23 +52,29 @@ def load_caffe(
         task: by default that of the net's losses. Without any, `predict` gives what Caffe gives.
     """
     try:
-        for layer in _test_layers(read_prototxt(prototxt, strict=False)):
+        outline = _test_layers(read_prototxt(prototxt, strict=False))
+        if not outline:
+            raise ArgumentError("it defines no layers; for a solver, give the file that its `net` names")
+        for layer in outline:
             if kind_of(layer) not in {*CONVERTERS, *_SOURCES, *SINKS, "Split"}:
                 raise ArgumentError(f"layer {layer.name!r} has the type {kind_of(layer)!r}, which is not supported")
         definition = read_prototxt(prototxt, strict=True)
         layers = _test_layers(definition)
         sources = [layer for layer in layers if kind_of(layer) in _SOURCES]
         inputs = [*definition.input, *(top for layer in sources for top in layer.top)]
-        if not inputs or not layers:
-            raise ArgumentError("it defines no net with an input; for a solver, give the file that its `net` names")
-        source = next((layer for layer in sources if inputs[0] in layer.top), None)
+        if not inputs:
+            raise ArgumentError("it defines no input")
+        first = next((layer for layer in layers if kind_of(layer) in CONVERTERS), layers[0])
+        image = next((blob for blob in first.bottom if blob in inputs), inputs[0])  # labels may come before it
+        source = next((layer for layer in sources if image in layer.top), None)
+        blobs = None if caffemodel is None else read_weights(caffemodel)
         mean = _caffe_input.read_mean(mean, source, as_path(prototxt), required=caffemodel is not None)
-        stated = _caffe_input.stated_shape(definition, source, mean)
+        stated = _caffe_input.stated_shape(definition, source, mean, _channels(first, blobs))
         shape = _caffe_input.input_shape(stated, input_shape)
         everything = (*definition.layers, *definition.layer)
-        converted, originals, sinks = _build(everything, inputs[0], shape)
+        converted, originals, sinks = _build(everything, image, shape)
         net, meaning = _caffe_losses.with_heads(shape, converted, sinks)
-        weights = _drawn(net, originals) if caffemodel is None else _loaded(net, originals, caffemodel)
+        weights = _drawn(net, originals) if blobs is None else _loaded(net, originals, blobs)
         if shape[0] == 3:
             feeds = [(kind_of(layer), layer) for layer in everything]
             bgr = _caffe_input.is_bgr(bgr, feeds, required=caffemodel is not None)
@@ -77,15 +86,22 @@ def load_caffe(
         raise FormatError(f"cannot load {prototxt}{f' with {caffemodel}' if caffemodel else ''}: {error}") from None
 
 
-def _at_test(layer: Any) -> bool:
+def _channels(first: Any, blobs: Blobs | None) -> int:
+    """Give the channels that the first layer's weights take, or else three."""
+    if blobs and kind_of(first) == "Convolution" and first.name in blobs and blobs[first.name][0].ndim == 4:
+        return blobs[first.name][0].shape[1] * first.convolution_param.group
+    return 3
+
+
+def _in_phase(layer: Any, phase: str = "TEST") -> bool:
     def matches(rules: Any) -> bool:
-        return any(not rule.HasField("phase") or enum_name(rule, "phase") == "TEST" for rule in rules)
+        return any(not rule.HasField("phase") or enum_name(rule, "phase") == phase for rule in rules)
 
     return (not layer.include or matches(layer.include)) and not matches(layer.exclude)
 
 
 def _test_layers(definition: Any) -> list[Any]:
-    return list(filter(_at_test, (*definition.layers, *definition.layer)))
+    return list(filter(_in_phase, (*definition.layers, *definition.layer)))
 
 
 def _build(everything: Sequence[Any], image: str, shape: Shape) -> tuple[list[Layer], dict[str, Any], list[Sink]]:
@@ -93,7 +109,7 @@ def _build(everything: Sequence[Any], image: str, shape: Shape) -> tuple[list[La
 
     Returns our layers, Caffe's layer for each of their names, and the sinks of either phase that read them.
     """
-    layers = list(filter(_at_test, everything))
+    layers = list(filter(_in_phase, everything))
     shared = collections.Counter(getattr(each, "name", each) for layer in layers for each in layer.param)
     if repeated := [name for name, count in shared.items() if name and count > 1]:
         raise ArgumentError(f"sharing the parameter {repeated[0]!r} between layers is not supported")
@@ -103,9 +119,9 @@ def _build(everything: Sequence[Any], image: str, shape: Shape) -> tuple[list[La
     sinks = []
     for layer in everything:
         if kind_of(layer) in SINKS:
-            read = [writers[blob] for blob in layer.bottom if writers.get(blob, INPUT) != INPUT]
-            sinks += [Sink(layer, read)] if read else []
-        if kind_of(layer) in _SOURCES | SINKS or not _at_test(layer):
+            blobs = [writers[blob] for blob in layer.bottom if writers.get(blob, INPUT) != INPUT]
+            sinks += [Sink(layer, blobs, _in_phase(layer, "TRAIN"))] if blobs else []
+        if kind_of(layer) in _SOURCES | SINKS or not _in_phase(layer):
             continue
         if any(layer.loss_weight):
             raise ArgumentError(f"layer {layer.name!r} has a loss_weight but is no loss, which is not supported")
@@ -127,6 +143,11 @@ def _build(everything: Sequence[Any], image: str, shape: Shape) -> tuple[list[La
         converted.append(ours)
         originals[name] = layer
         writers |= dict.fromkeys(layer.top, name)
+    # A Split's other blob may still be an output.
+    read = {blob for layer in everything for blob in layer.bottom}
+    outputs = {writer for blob, writer in writers.items() if blob not in read}
+    for sink in sinks:
+        sink.inputs[:] = [name for name in sink.inputs if sink.kind != "Silence" or name not in outputs]
     return converted, originals, sinks
 
 
@@ -142,8 +163,8 @@ def _drawn(net: Net, originals: dict[str, Any]) -> tuple[Arrays, Arrays]:
     return params, state
 
 
-def _loaded(net: Net, originals: dict[str, Any], caffemodel: PathLike) -> tuple[Arrays, Arrays]:
-    blobs, params, state = read_weights(caffemodel), {}, {}
+def _loaded(net: Net, originals: dict[str, Any], blobs: Blobs) -> tuple[Arrays, Arrays]:
+    params, state = {}, {}
     for layer in net.layers:
         expected = [shapes.get(layer.name, {}) for shapes in net.weight_shapes]
         if any(expected):

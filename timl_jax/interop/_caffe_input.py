@@ -41,7 +41,7 @@ def read_mean(mean: Any, layer: Any, prototxt: Path, required: bool) -> np.ndarr
     return mean.reshape(()) if mean.size == 1 else mean[0] if mean.ndim == 4 and len(mean) == 1 else mean
 
 
-def stated_shape(net: Any, layer: Any, mean: np.ndarray | None) -> tuple[Any, ...]:
+def stated_shape(net: Any, layer: Any, mean: np.ndarray | None, likely_channels: int) -> tuple[Any, ...]:
     """Find one example's shape, after any crop. A side that the files leave open is None."""
     declared = _option(layer, "shape") or net.input_shape
     if dims := (declared[0].dim if declared else net.input_dim):
@@ -51,7 +51,7 @@ def stated_shape(net: Any, layer: Any, mean: np.ndarray | None) -> tuple[Any, ..
     if mean is not None and mean.ndim:
         shape = mean.shape if mean.ndim == 3 else (len(mean), *shape[1:])
     grey = _option(layer, "force_gray") or _option(layer, "is_color") is False
-    channels = _option(layer, "channels") or (1 if grey else shape[0] or 3)
+    channels = _option(layer, "channels") or (1 if grey else shape[0] or likely_channels)
     sides = [
         _option(layer, "crop_size") or _option(layer, f"new_{side}") or _option(layer, side) or known
         for side, known in zip(("height", "width"), shape[1:], strict=True)
@@ -88,6 +88,8 @@ def is_bgr(stated: bool | None, sources: Sequence[tuple[str, Any]], required: bo
 
 def transform(layer: Any, shape: Shape, mean: np.ndarray | None, scale: Any, bgr: bool, resized: bool) -> Transform:
     """Combine the caller's options with the data layer's. `resized` says that the files state another size."""
+    if mean is not None and mean.ndim and len(mean) != shape[0]:
+        raise ArgumentError(f"the mean has {len(mean)} channels, but the net takes {shape[0]}")
     if np.ndim(scale) == 0 and scale == 1:
         scale = _option(layer, "scale")
     size: Shape = (_option(layer, "new_height") or shape[1], _option(layer, "new_width") or shape[2])

@@ -7,7 +7,7 @@ from timl_jax import _tasks
 from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError
 from timl_jax.interop._caffe_schema import kind_of
-from timl_jax.layers import Layer, Linear, Softmax
+from timl_jax.layers import Flatten, Layer, Linear, Softmax
 from timl_jax.net.net import Net
 
 _LOSSES = {"SoftmaxWithLoss", "EuclideanLoss"}
@@ -16,10 +16,11 @@ SINKS = {*_LOSSES, "Accuracy", "Silence"}
 
 
 class Sink(NamedTuple):
-    """One of `SINKS`, with the names of our layers that it reads."""
+    """One of `SINKS`, with the names of our layers that it reads, and whether it is in the training phase."""
 
     layer: Any
     inputs: list[str]
+    trains: bool
 
     @property
     def kind(self) -> str:
@@ -34,31 +35,38 @@ class Sink(NamedTuple):
 
 def with_heads(shape: Shape, layers: Sequence[Layer], sinks: Sequence[Sink]) -> tuple[Net, dict[str, Any]]:
     """Give the net whose heads are Caffe's outputs and what its losses read, and the options of its `Model`."""
-    scoring = [sink for sink in sinks if sink.kind in _LOSSES] or [sink for sink in sinks if sink.kind == "Accuracy"]
+    losses = [sink for sink in sinks if sink.kind in _LOSSES]
+    scoring = [sink for sink in losses if sink.trains] or losses or [sink for sink in sinks if sink.kind == "Accuracy"]
     silenced = {name for sink in sinks if sink.kind == "Silence" for name in sink.inputs}
     read = {name for layer in layers for name in layer.inputs}
     outputs = {layer.name for layer in layers} - read - silenced
     net = Net(shape, _needed(layers, outputs | {sink.inputs[0] for sink in scoring}))
-    if not scoring:
-        all_probabilities = len(net.endings(Softmax)) == len(net.heads)
-        return net, {"task": _tasks.for_outputs(net.output_shape).name if all_probabilities else "features"}
-    layers, heads = list(net.layers), {}
+    layers, weights = list(net.layers), dict.fromkeys(net.heads, 0.0)
     for sink in scoring:
-        if len(sink.inputs) > 1:
-            raise ArgumentError(f"layer {sink.layer.name!r} compares two of the net's blobs, which is not supported")
+        _check(sink)
         if (head := _head_for(net, sink)) is None:  # other layers go on from the blob
             head = f"{sink.inputs[0]}/output"
-            layers += [] if head in heads else [Linear(name=head, inputs=sink.inputs)]
-        heads[head] = sink  # a loss that is written once for each phase counts once
-    weights = dict.fromkeys(net.heads, 0.0) | {head: sink.weight for head, sink in heads.items()}
+            layers += [] if head in weights else [Linear(name=head, inputs=sink.inputs)]
+        weights[head] = weights.get(head, 0.0) + sink.weight if losses else 1.0
+    kinds = {sink.kind for sink in scoring if sink.weight}
+    if not scoring:  # a deploy net's softmax stands where its loss did
+        weights |= dict.fromkeys(net.endings(Softmax), 1.0)
+    if not any(weights.values()):
+        return Net(shape, layers), {"task": "features"}
     # The last head gives the accuracy, so it is the weightiest.
-    main = max(reversed(heads), key=lambda head: weights[head])
+    main = max(reversed(weights), key=lambda head: weights[head])
     net = Net(shape, sorted(layers, key=lambda layer: layer.name == main))
-    kinds = {sink.kind for sink in heads.values() if sink.weight}
-    task = "regression" if kinds == {"EuclideanLoss"} else "features"
-    if kinds and "EuclideanLoss" not in kinds:
-        task = _tasks.for_outputs(net.output_shape).name
-    return net, {"task": task, "ignore_label": _ignored(sinks), "head_weights": weights if kinds else {}}
+    task = _tasks.for_outputs(net.output_shape).name
+    if "EuclideanLoss" in kinds:
+        task = "regression" if len(kinds) == 1 else "features"
+    return net, {"task": task, "ignore_label": _ignored(scoring), "head_weights": weights}
+
+
+def _check(sink: Sink) -> None:
+    if len(sink.inputs) > 1:
+        raise ArgumentError(f"layer {sink.layer.name!r} compares two of the net's blobs, which is not supported")
+    if (axis := sink.layer.softmax_param.axis) != 1:
+        raise ArgumentError(f"layer {sink.layer.name!r} has axis: {axis}, which is not supported")
 
 
 def _needed(layers: Sequence[Layer], outputs: set[str]) -> list[Layer]:
@@ -75,13 +83,18 @@ def _head_for(net: Net, sink: Sink) -> str | None:
         return blob
     if sink.kind == "EuclideanLoss":
         return None
-    inputs = {layer.name: layer.inputs for layer in net.layers}
-    return next((head for head, softmax in net.endings(Softmax).items() if inputs[softmax] == (blob,)), None)
+    layers = {layer.name: layer for layer in net.layers}
+    for head, softmax in net.endings(Softmax).items():
+        source = layers[softmax].inputs[0]
+        flattened = isinstance(layers.get(source), Flatten) and _tasks.is_vector(net.shapes[blob])
+        if blob == source or (flattened and layers[source].inputs == (blob,)):
+            return head
+    return None
 
 
 def _ignored(sinks: Sequence[Sink]) -> int | None:
-    options = [each for sink in sinks for each in (sink.layer.loss_param, sink.layer.accuracy_param)]
-    labels = {each.ignore_label for each in options if each.HasField("ignore_label")}
+    blocks = [sink.layer.accuracy_param if sink.kind == "Accuracy" else sink.layer.loss_param for sink in sinks]
+    labels = {block.ignore_label if block.HasField("ignore_label") else None for block in blocks}
     if len(labels) > 1:
-        raise ArgumentError(f"its layers ignore different labels, {sorted(labels)}, which is not supported")
+        raise ArgumentError("its losses do not all have the same ignore_label, which is not supported")
     return next(iter(labels), None)

@@ -95,6 +95,7 @@ def write_model(
     if level != "structure":
         model.net.check_weights(trees["params"], trees["state"])
         fields["old_split"] = model.trained_on.old_split and model.trained_on.old_split._asdict()
+        fields["trained_sizes"] = model.trained_on.sizes
         trees["trained_on"] = model.trained_on.digests if len(model.trained_on.digests) else None
     tensors = flatten(**trees)
     write_tensors(path, tensors, header.write(fields, tensors))
@@ -139,7 +140,7 @@ class ModelFile:
             header.check_tensors(fields, self.tensors, self.path)
             task, split = dict(fields["task"]), fields["old_split"]
             seen = Seen(old_split=split and OldSplit(**split))
-            seen = seen.including(self.tensors.get("trained_on", np.zeros(0, "<u8")))
+            seen = seen.including(self.tensors.get("trained_on", np.zeros(0, "<u8")), *fields["trained_sizes"])
             transform, names = Transform(**fields["transform"]), fields["class_names"]
             return Model(net, params, state, transform, names, task=task.pop("name"), trained_on=seen, **task)
 

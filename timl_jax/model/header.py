@@ -17,7 +17,7 @@ _KEY = "timl_jax"
 
 # A later version may add a key without a new format, if its absence means what files meant before.
 # One that is unknown here might change the result, so it is refused.
-_OPTIONAL: dict[str, Any] = {"probes": {}, "old_split": None, "run": None, "key": None}
+_OPTIONAL: dict[str, Any] = {"probes": {}, "trained_sizes": [], "old_split": None, "run": None, "key": None}
 _KNOWN = {
     "": {"format", "level", "net", "transform", "class_names", "task", "checksum", *_OPTIONAL},
     "task": {"name", "cost", "ignore_label", "head_weights"},
@@ -79,10 +79,9 @@ def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
         on_numbers = run["settings"]["cost"] != "a function" if run else fitted
         task = "regression" if on_numbers else "features"
     if fitted and transform["pixel_max"] is None and np.all(transform["scale"]):
-        mean, reach = np.array(transform["mean"]), 4 / np.abs(transform["scale"])
-        bounds = [(mean - reach).min(), (mean + reach).max()]
+        mean, deviation = np.array(transform["mean"]), 1 / np.abs(transform["scale"])
         # Any other may be a transform that was written by hand, for pixels in 0..1 or 0..255.
-        if (mean.all() and reach.max() > 2 and bounds[1] < 16) or mean.min() > 255:
-            transform["pixel_range"] = bounds
+        if (mean.all() and (mean < 0.3 * deviation).any()) or mean.min() > 255:
+            transform["pixel_range"] = [(mean - 4 * deviation).min(), (mean + 4 * deviation).max()]
     task_fields = {"name": task, "ignore_label": fields.pop("ignore_label")}
     return {"old_split": fields.pop("held_out"), **fields, "task": task_fields, "transform": transform}

@@ -8,13 +8,14 @@ import jax
 
 from timl_jax import _tasks
 from timl_jax._tasks import TASKS, Task
-from timl_jax.layers import Layer, Sigmoid, Softmax
+from timl_jax.layers import Dropout, Flatten, GlobalMeanPool, Layer, Linear, MeanPool, Sigmoid, Softmax
 from timl_jax.net.net import Net
 
 # The weight in the cost of each head whose weight is not 1, as (name, weight).
 HeadWeights = tuple[tuple[str, float], ...]
 
 _LAYERS: dict[str | None, type[Layer]] = {"softmax": Softmax, "sigmoid": Sigmoid}
+_AVERAGING = (MeanPool, GlobalMeanPool, Flatten, Dropout, Linear)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,9 +38,23 @@ class Heads:
         return self.net.endings(self._last)
 
     @functools.cached_property
+    def averaged(self) -> set[str]:
+        """The heads that are a softmax averaged over pixels, whose scores are their logarithms."""
+        found = set()
+        for head in self.net.heads if self.task.picks_one else ():
+            chain = (layer for layer in self.net.leading_to(head) if not isinstance(layer, _AVERAGING))
+            if (
+                isinstance(last := next(chain, None), Softmax)
+                and self.net.shapes[last.name][0] == self.net.shapes[head][0]
+            ):
+                found.add(head)
+        return found - set(self.finished)
+
+    @functools.cached_property
     def scores(self) -> list[str]:
         """The heads to which the output function is still to be applied."""
-        return [head for head in self.weights if self.task.has_classes and head not in self.finished]
+        done = {*self.finished, *self.averaged}
+        return [head for head in self.weights if self.task.has_classes and head not in done]
 
     @functools.cached_property
     def logits(self) -> Net:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from timl_jax._checks import Shape
-from timl_jax._errors import ArgumentError, FileError
+from timl_jax._errors import ArgumentError, FileError, FormatError
 from timl_jax._files import PathLike
 from timl_jax.data import read_image
 from timl_jax.data._pixels import PixelRange
@@ -17,7 +17,7 @@ class ImageFiles:
     """Files that are read a batch at a time, at a model's shape and in its range.
 
     Attributes:
-        failures: by row, the error of each file that could not be read. It counts as black.
+        failures: by row, the error of each file that could not be read, or is in another range. It counts as black.
     """
 
     paths: Sequence[PathLike]
@@ -34,10 +34,10 @@ class ImageFiles:
         for place, row in enumerate(wanted):
             try:
                 image = read_image(self.paths[row], size=self.shape[1:], channels=self.shape[0], depth=depth)
-                images[place] = image = self.pixels.from_files(image)
-                self.pixels.check(image, files=True)
+                self.pixels.check(image := self.pixels.from_files(image), files=True)
+                images[place] = image
             except FileError as error:
                 self.failures[row] = error.with_traceback(None)
             except ArgumentError as error:
-                raise ArgumentError(f"{self.paths[row]}: {error}") from None
+                self.failures[row] = FormatError(f"{self.paths[row]}: {error}")
         return images

@@ -17,10 +17,10 @@ from timl_jax._errors import ArgumentError, DTypeError, FileError
 from timl_jax._files import PathLike
 from timl_jax._tasks import CostName, TaskName
 from timl_jax.data import Dataset, Transform
-from timl_jax.data._classes import checked_names, for_unnamed_outputs
+from timl_jax.data._classes import checked_names, confirm_order, for_unnamed_outputs
 from timl_jax.data._dataset import as_array
 from timl_jax.data._images import refuse_unreadable
-from timl_jax.layers import Conv, ConvTranspose, Dense
+from timl_jax.layers import Conv, ConvTranspose, Dense, Layer
 from timl_jax.layers._contract import Arrays
 from timl_jax.model.evaluation import Evaluation
 from timl_jax.model.heads import Heads, task_for_targets, unsaid_task
@@ -143,27 +143,22 @@ class Model:
     ) -> Evaluation:
         """Score the model on every example. Classes are matched by name; `cost` is as for `fit`."""
         objective = self.objective(data, cost, top_n)
-        return evaluate_checked(self, self.checked_data(data, objective), objective, batch_size)
+        result = evaluate_checked(self, self.checked_data(data, objective), objective, batch_size)
+        if self.class_names is None and data.class_names and result.labels is not None and result.labels.ndim == 1:
+            confirm_order(data.class_names, self.net.output_shape[0], result.labels, np.asarray(result.predictions))
+        return result
 
     def with_classes(self, names: Sequence[str], *, seed: int = 0) -> "Model":
-        """Give the model a new head for fine-tuning: its last weighted layer, drawn afresh for these classes."""
+        """Give the model new heads for fine-tuning: the last weighted layer of each, drawn afresh for these classes."""
         names, layers = checked_names(names) or (), {layer.name: layer for layer in self.net.layers}
-        head = layers[self.net.heads[-1]]
-        while not isinstance(head, Dense | Conv | ConvTranspose):
-            if len(head.inputs) > 1 or head.inputs[0] not in layers:
-                raise ArgumentError(
-                    f"no single Dense or Conv layer leads to {self.net.heads[-1]!r}, so none can be replaced"
-                )
-            head = layers[head.inputs[0]]
-        width: Any = {"features" if isinstance(head, Dense) else "filters": len(names)}
-        net = dataclasses.replace(
-            self.net, layers=list((layers | {head.name: dataclasses.replace(head, **width)}).values())
-        )
+        heads = [head for head in self.heads.weights if self.net.shapes[head][0] == self.net.output_shape[0]]
+        new = {layer.name: layer for layer in (_rewidened(layers, head, len(names)) for head in heads)}
+        net = dataclasses.replace(self.net, layers=list((layers | new).values()))
         params = state = None
         if self.params is not None:
-            fresh = [name for name in layers if name == head.name or net.shapes[name] != self.net.shapes[name]]
+            fresh = [name for name in layers if name in new or net.shapes[name] != self.net.shapes[name]]
             drawn = net.init(jax.random.key(seed), only=fresh)
-            params, state = (old | new for old, new in zip(self.weights, drawn, strict=True))
+            params, state = (kept | own for kept, own in zip(self.weights, drawn, strict=True))
         task: Any = (
             self.task if self.heads.task.has_classes and self.heads.task.fits_outputs(net.output_shape) else None
         )
@@ -213,6 +208,17 @@ class Model:
     def _repr_html_(self) -> str:
         table = self.net.summary()
         return dataclasses.replace(table, title=f"{self!r}; {self.transform!r}; {table.title}")._repr_html_()
+
+
+def _rewidened(layers: Mapping[str, Layer], head: str, outputs: int) -> Layer:
+    """Give the last weighted layer before a head, with another number of outputs."""
+    layer = layers[head]
+    while not isinstance(layer, Dense | Conv | ConvTranspose):
+        if len(layer.inputs) > 1 or layer.inputs[0] not in layers:
+            raise ArgumentError(f"no single Dense or Conv layer leads to {head!r}, so none can be replaced")
+        layer = layers[layer.inputs[0]]
+    width: Any = {"features" if isinstance(layer, Dense) else "filters": outputs}
+    return dataclasses.replace(layer, **width)
 
 
 _STATIC = [field.name for field in dataclasses.fields(Model) if field.name not in ("params", "state")]
@@ -265,5 +271,5 @@ def _predict(_: None, model: Model, images: jax.Array, count: jax.Array) -> Any:
 def _evaluate(objective: Objective, model: Model, images: Any, targets: Any, count: Any) -> tuple[Totals, Any]:
     """Give the totals and, if there is an accuracy, the true classes as they are after any crop and the best ones."""
     x, targets = model.transform.with_targets(images, targets, task=objective.task)
-    logits, _ = objective.heads(targets).logits.apply(*model.weights, x)
+    logits, _ = objective.logits(targets).apply(*model.weights, x)
     return objective.totals(logits, targets, jnp.arange(len(x)) < count), objective.classes(logits, targets)

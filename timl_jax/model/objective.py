@@ -88,19 +88,23 @@ class Objective:
         task = task_for_targets(self.net, targets, self.cost) if unsaid else _tasks.TASKS[str(self.task)]
         return Heads(self.net, task, self.head_weights)
 
+    def logits(self, targets: Any) -> Net:
+        """Give the net whose output is scored. One's own cost sees the input of a final `Softmax` only."""
+        return self.net.logits if callable(self.cost) else self.heads(targets).logits
+
     def check_targets(self, targets: Any) -> None:
         """Refuse targets that are not the task's or not finite, and labels that the net has no output for."""
         if callable(self.cost):
             return
-        task, output = self.heads(targets).task, self.net.output_shape
+        heads, output = self.heads(targets), self.net.output_shape
+        task, classes = heads.task, min(self.net.shapes[head][0] for head in heads.weights)
         for part in _tasks.in_parts(targets):
             if _checks.is_float(part) and not np.isfinite(part).all():
                 raise ArgumentError("some targets are NaN or infinite; leave those examples out")
             if task.are_labels(part, output):
-                _checks.indices(
-                    f"labels for a net with {output[0]} outputs", part[part != self.ignore_label], 0, output[0]
-                )
-        if not task.fits_targets(targets, output):
+                _checks.indices(f"labels for a net with {classes} outputs", part[part != self.ignore_label], 0, classes)
+        # A cost that was asked for may take any values, such as rows of zeros for examples without a label.
+        if not (task.fits_shape if self.cost else task.fits_targets)(targets, output):
             advice = cure("reshape or cast them, or state another task=", "use data of that kind")
             raise ArgumentError(
                 f"{task.name} with outputs {output} takes {task.targets}, but the targets are {targets.dtype} "
@@ -108,7 +112,7 @@ class Objective:
             )
 
     def totals(self, logits: Any, targets: jax.Array, mask: jax.Array) -> Totals:
-        """Score the output of `heads.logits`. Built-in costs add up over the heads; the last gives the accuracy."""
+        """Score the output of `logits`. Built-in costs add up over the heads; the last gives the accuracy."""
         heads = self.heads(targets)
         scores = self._scores(heads, logits, self.net.heads[-1], targets)
         # One's own cost may learn features from the class of each example.
@@ -139,7 +143,7 @@ class Objective:
         sums = [(jnp.where(weights > 0, values, 0) * weights).sum(), weights.sum()]
         if (pair := self.classes(logits, labels)) is not None:
             labels = pair[0].astype(int)
-            counted = jnp.broadcast_to(counted if labelled else along(mask, 0, labels.ndim), labels.shape)
+            counted = counted if labelled else along(mask, 0, labels.ndim) & (labels >= 0)
             rank = jnp.where(labels < scores.shape[1], label_rank(scores, labels), self.top_n)
             sums += [
                 flags.sum(dtype=scores.dtype)
@@ -153,7 +157,7 @@ class Objective:
         scores = self._scores(heads, logits, self.net.heads[-1], targets)
         if not heads.task.picks_one:
             return None
-        labels = targets.argmax(1) if targets.shape == scores.shape else targets
+        labels = jnp.where(targets.any(1), targets.argmax(1), -1) if targets.shape == scores.shape else targets
         if _checks.is_float(labels) or labels.shape[1:] != scores.shape[2:]:  # only one's own cost takes these
             return None
         return labels, jnp.where(jnp.isnan(scores).any(1), -1, scores.argmax(1))
@@ -174,13 +178,15 @@ class Objective:
     def _scores(self, heads: Heads, logits: Any, head: str, targets: jax.Array) -> jax.Array:
         """Give a head's output as it is compared with the targets: without a 1x1 pixel that they lack."""
         scores = heads.by_name(logits)[head]
+        if head in heads.averaged:
+            scores = jnp.log(jnp.maximum(scores, jnp.finfo(scores.dtype).tiny))
         return scores[:, :, 0, 0] if scores.shape[2:] == (1, 1) and targets.ndim <= 2 else scores
 
     def _built_in(self, heads: Heads, head: str, scores: jax.Array, targets: jax.Array) -> jax.Array:
         cost = self.cost or heads.task.cost
         if cost == "cross_entropy" and scores.shape[1] == 1:
             raise ArgumentError(too_few_outputs())
-        if cost == "mean_square_error" and head in heads.finished:
+        if cost == "mean_square_error" and head in {*heads.finished, *heads.averaged}:
             scores = heads.activate(scores)
         if not heads.task.picks_one and targets.ndim == 1 and scores.shape[1:] == (1,):
             targets = targets[:, None]

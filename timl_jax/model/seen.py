@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError
 from timl_jax.data import Dataset
 from timl_jax.data._dataset import held_out_rows
@@ -23,18 +24,22 @@ class OldSplit(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Seen:
-    """The sorted digests of training images.
+    """The sorted digests of training images, and each (height, width) that they had.
 
     All records compare equal, so that models that differ only in what they saw are pytrees of one structure.
     """
 
     digests: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, "<u8"), compare=False)
+    sizes: tuple[Shape, ...] = dataclasses.field(default=(), compare=False)
     old_split: OldSplit | None = dataclasses.field(default=None, compare=False)
 
-    def including(self, digests: np.ndarray) -> "Seen":
+    def including(self, digests: np.ndarray, *sizes: Shape) -> "Seen":
         """Give this record with some more images."""
         ordered = np.sort(np.concatenate([self.digests, digests]))
-        return dataclasses.replace(self, digests=np.concatenate([ordered[:1], ordered[1:][np.diff(ordered) > 0]]))
+        distinct = np.concatenate([ordered[:1], ordered[1:][np.diff(ordered) > 0]])
+        return dataclasses.replace(
+            self, digests=distinct, sizes=tuple(dict.fromkeys((*self.sizes, *map(tuple, sizes))))
+        )
 
     def among(self, digests: np.ndarray) -> np.ndarray:
         """Mark the images that were trained on."""
@@ -48,7 +53,7 @@ class Seen:
         images = np.array([zlib.crc32(data.images[row].tobytes()) for row in range(len(data))], "<u4")
         if zlib.crc32(np.asarray(data.labels).tobytes(), zlib.crc32(images.tobytes())) == checksum:
             held = held_out_rows(data, fraction, seed, np.arange(len(data)))
-            return Seen(self.digests).including(image_digests(data.images)[~held])
+            return Seen(self.digests, self.sizes).including(image_digests(data.images)[~held])
         if np.isin(samples, images).any():
             raise ArgumentError(
                 "this data has images that the model was trained on, and has changed since it was split. A model of "

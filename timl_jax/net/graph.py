@@ -17,7 +17,7 @@ from timl_jax._checks import Shape
 from timl_jax._display import listing
 from timl_jax._errors import ArgumentError, DTypeError
 from timl_jax._tasks import is_vector
-from timl_jax.layers import Flatten, Layer, Linear, Reshape
+from timl_jax.layers import Dropout, Flatten, Layer, Linear, Reshape
 from timl_jax.layers._contract import Arrays
 from timl_jax.ops._operator import freeze
 from timl_jax.ops.conv.choose import METHODS, Method
@@ -73,7 +73,7 @@ class Graph:
                     found[head] = layer.name
                     break
                 shapes = self.shapes[layer.name], self.input_shapes(layer)[0]
-                if type(layer) is not Linear and not (
+                if type(layer) not in (Linear, Dropout) and not (
                     type(layer) in (Flatten, Reshape) and all(map(is_vector, shapes))
                 ):
                     break

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from timl_jax import _probes
+from timl_jax import _checks, _probes
 from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError
 from timl_jax.layers import Context, Layer
@@ -66,20 +66,24 @@ def _gives(layer: Layer, probe: dict[str, Any]) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _fingerprint(layer: Layer, shapes: tuple[Shape, ...]) -> _probes.Fingerprint:
-    def positive(seed: int, like: Any) -> np.ndarray:  # so that it may be a variance
-        return (1 + np.abs(_probes.numbers(like.shape, seed)) / 2).astype(like.dtype)
+    def drawn(tree: Any, positive: bool) -> Any:
+        def draw(seed: int, like: Any) -> np.ndarray:
+            x = _probes.numbers(like.shape, seed) if like.size > 1 else np.full(like.shape, -0.7)
+            return (1 + np.abs(x) / 2 if positive or not _checks.is_float(like) else x).astype(like.dtype)
 
-    likes, tree = jax.tree.flatten(jax.eval_shape(lambda: layer.init(jax.random.key(0), *shapes)))
-    weights = jax.tree.unflatten(tree, [positive(seed, like) for seed, like in enumerate(likes, 100)])
+        likes, structure = jax.tree.flatten(tree)
+        return jax.tree.unflatten(structure, [draw(seed, like) for seed, like in enumerate(likes, 100)])
+
+    params, state = jax.eval_shape(lambda: layer.init(jax.random.key(0), *shapes))
     examples = -(-256 // max(map(math.prod, shapes)))
     inputs = [_probes.numbers((examples, *shape), seed) for seed, shape in enumerate(shapes, 2)]
-    # Small and large values, and only positive ones, for a layer that takes a root or a logarithm.
-    batches = [np.concatenate([x, 8 * x, np.abs(x)]) for x in inputs]
 
     @jax.jit
-    def run(weights: Any, batches: Any) -> jax.Array:
-        context = Context(seed=jax.random.key(0), conv_method="lax")
-        return layer.apply(weights[0], weights[1], context, *batches)[0]
+    def run(params: Any, state: Any, inputs: Any) -> jax.Array:
+        return layer.apply(params, state, Context(seed=jax.random.key(0), conv_method="lax"), *inputs)[0]
 
+    # Small and large values, and only positive ones for a layer that takes a root. A state may be a variance.
+    cases = [(drawn(params, False), [factor * x for x in inputs]) for factor in (1, 8, 300)]
+    cases.append((drawn(params, True), [np.abs(x) for x in inputs]))
     with jax.default_matmul_precision("highest"):
-        return _probes.fingerprint(*np.split(np.asarray(run(weights, batches)), 3))
+        return _probes.fingerprint(*(run(own, drawn(state, True), given) for own, given in cases))

@@ -121,5 +121,5 @@ def _is_of(value: Any, kind: Any) -> bool:
     if inner:
         return any(_is_of(value, each) for each in inner)
     if kind is float:
-        return type(value) in (int, float) and abs(value) < 1e38
+        return type(value) in (int, float) and abs(value) < (1e38 if type(value) is float else 2**31)
     return value in (0, 1) if kind is bool else type(value) is kind

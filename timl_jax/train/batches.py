@@ -1,5 +1,7 @@
 """An epoch's batches, in blocks of many steps."""
 
+import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -24,6 +26,8 @@ from timl_jax.train.sharding import Placement
 
 _RESIDENT_BYTES, _BLOCK_BYTES, _BLOCK_STEPS = 2**31, 2**23, 128
 _RECORDED_EPOCHS = 3
+# More than the 19 batches that a running average with the default momentum amounts to.
+_SAMPLE_BATCHES, _SAMPLE_BYTES = 32, 2**28
 
 
 class Block(NamedTuple):
@@ -96,6 +100,7 @@ class Feed:
         self.width, self.own = placement.own_examples(source.batch_size)
         self.example_bytes = self.data.images[:1].nbytes + self.data.labels[:1].nbytes
         self.resident, self.recording = None, not isinstance(source.data, Dataset)
+        self.kept: dict[int, tuple[np.ndarray, ...]] = {}
         self.digests = [] if self.recording else [image_digests(self.data.images)]
         if isinstance(source.data, Dataset) and placement.axis_name is None:
             arrays = self.data.images, self.data.labels
@@ -106,7 +111,9 @@ class Feed:
         """Add to a model's record all the images of a `Dataset`, or those that an iterable has given so far."""
         if not self.digests:
             return model
-        return dataclasses.replace(model, trained_on=model.trained_on.including(np.concatenate(self.digests)))
+        return dataclasses.replace(
+            model, trained_on=model.trained_on.including(np.concatenate(self.digests), self.data.image_shape[1:])
+        )
 
     def blocks(self, epoch: int, start: int) -> Generator[Block, None, None]:
         """Give an epoch's steps from `start` on."""
@@ -115,6 +122,21 @@ class Feed:
             yield Block(images, labels, self.placement.split(self._rows(epoch)), range(start, self.source.steps))
             return
         batches = self._drawn(epoch, start) if isinstance(self.source.data, Dataset) else self._given(start)
+        yield from self._placed(batches)
+
+    def some_batches(self) -> Generator[tuple[Any, ...], None, None]:
+        """Give the arguments of `batch_at` for a few batches from all over an epoch.
+
+        Those of an iterable were kept as they passed, since iterating it again would change its later epochs.
+        """
+        if not isinstance(self.source.data, Dataset) and not self.kept:
+            collections.deque(self._given(0), maxlen=0)
+        kept = (self.kept[place] for place in sorted(self.kept))
+        with contextlib.closing(self._placed(kept) if self.kept else self.blocks(0, 0)) as blocks:
+            batches = ((np.int32(index), *block[:3]) for block in blocks for index in block.todo)
+            yield from itertools.islice(batches, _SAMPLE_BATCHES)
+
+    def _placed(self, batches: Generator[tuple[Any, ...], None, None]) -> Generator[Block, None, None]:
         steps = min(max(_BLOCK_BYTES // (self.width * self.example_bytes), 1), _BLOCK_STEPS, self.source.steps)
         # A loader starts its workers with its first batch, and should do so from the caller's thread.
         stacked, ahead = self._stack(batches, steps), None
@@ -141,8 +163,10 @@ class Feed:
             yield self.data.images[real], self.data.labels[real], rows[self.own]
 
     def _given(self, start: int) -> Generator[tuple[Any, ...], None, None]:
-        count, batches = start, map(_as_dataset, itertools.islice(self.source.data, start, None))  # type: ignore[arg-type]
-        for batch in map(self.check, itertools.islice(batches, self.source.steps - start)):
+        count, batches = 0, map(_as_dataset, self.source.data)  # type: ignore[arg-type]
+        wanted = min(max(_SAMPLE_BYTES // (self.width * self.example_bytes), 2), _SAMPLE_BATCHES)
+        spread = set(np.linspace(0, self.source.steps - 1, wanted).round().astype(int).tolist())
+        for count, batch in enumerate(map(self.check, itertools.islice(batches, self.source.steps)), 1):
             if len(batch) > self.source.batch_size or batch.images.dtype != self.data.images.dtype:
                 raise ArgumentError(
                     f"the first batches had up to {self.source.batch_size} {self.data.images.dtype} images, "
@@ -151,8 +175,11 @@ class Feed:
             if self.recording:
                 self.digests.append(image_digests(batch.images, of_files_only=True))
             rows = np.where(np.arange(self.width) < len(batch), 0, -1).astype(np.int32)
-            count += 1
-            yield tuple(padded(each, self.width)[self.own] for each in (batch.images, batch.labels, rows))
+            own = tuple(padded(each, self.width)[self.own] for each in (batch.images, batch.labels, rows))
+            if count - 1 in spread:
+                self.kept[count - 1] = tuple(map(np.array, own))  # a loader may use its arrays again
+            if count > start:
+                yield own
         if count != self.source.steps or next(batches, None) is not None:
             raise ArgumentError(f"train must give {self.source.steps} batches in every epoch, as it did at first")
         # A loader that augments gives new images for ever, and the record must not grow with the epochs.

@@ -91,7 +91,7 @@ class Checkpoint:
                 file.train_state(model.net, optimizer), history, file.tensors["totals"], run["seconds"], best
             )
         transform = dataclasses.replace(model.transform, mean=saved.transform.mean, scale=saved.transform.scale)
-        seen = model.trained_on.including(saved.trained_on.digests)
+        seen = model.trained_on.including(saved.trained_on.digests, *saved.trained_on.sizes)
         return dataclasses.replace(model, transform=transform, trained_on=seen), progress
 
     def write(self, model: Model, progress: Progress) -> None:

@@ -42,7 +42,8 @@ def prepare(
     chosen = _unsaid_task(model, data, cost) if stated is None else _tasks.named(stated)
     names = _class_names(model, data, chosen)
     transform = _training_transform(model, data.sample(), transform)
-    own_cost: Any = None if callable(cost) or cost == chosen.cost else cost
+    implied = cost == chosen.cost and chosen.fits_targets(data.labels, model.net.output_shape)
+    own_cost: Any = None if callable(cost) or implied else cost
     return dataclasses.replace(
         model, transform=transform, class_names=names, task=chosen.name, cost=own_cost
     ), transform
@@ -60,7 +61,9 @@ def _unsaid_task(model: Model, data: Dataset, cost: Cost) -> Task:
     ):
         return _tasks.TASKS["features"]  # an embedding, say
     suits = own.name != "features" and own.fits_targets(data.labels, output)
-    return own if suits and (callable(cost) or cost in (None, own.cost)) else suggested
+    if callable(cost):  # class scores may be only what a hand-built model was taken for
+        return own if suits and (model.class_names or not own.picks_one) else suggested
+    return own if suits and cost in (None, own.cost) else suggested
 
 
 def _class_names(model: Model, data: Dataset, task: Task) -> Sequence[str] | None:
@@ -112,8 +115,9 @@ def _measured(transform: Transform, net: Net, sample: np.ndarray) -> Transform:
         if not np.isfinite(channels).all():
             raise ArgumentError("some training images hold NaN or infinite pixels; leave them out")
         mean, deviation = channels.mean((1, 2, 3)), channels.std((1, 2, 3))
-        # The transform computes in float32, so a spread that is finer than that is only rounding.
-        varies = deviation > np.maximum(np.abs(mean) * np.finfo(np.float32).eps, 1e-30)
+        # Only rounding is finer than float32 at the channel's own mean, or than float64 at the largest value.
+        noise = np.maximum(np.abs(mean) * np.finfo(np.float32).eps, 1e-14 * np.abs(channels).max())
+        varies = deviation > np.maximum(noise, 1e-30)
         changes |= {"mean": mean, "scale": 1 / np.where(varies, deviation, 1)}
     return dataclasses.replace(transform, **changes)
 

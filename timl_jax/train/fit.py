@@ -85,6 +85,7 @@ def fit(
         device_id: one device, a list, or "all". They share each batch, as do the processes of `jax.distributed`.
     """
     epochs, seed = _checks.integer("epochs", epochs), _checks.integer("seed", seed, 0)
+    _checks.within("seed", seed, 0, 2**63 - 1)
     _checks.within("checkpoint_seconds", checkpoint_seconds, 0)
     for mistake, message in [
         (keep_best and validation is None, "keep_best needs a validation set to choose by"),

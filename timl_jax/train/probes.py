@@ -20,22 +20,27 @@ _FIRST_STEPS = 128
 _COUNTS = np.r_[[-1] * _FIRST_STEPS, _FIRST_STEPS * 1.02 ** np.arange(525)].astype(np.int32)
 # Gradients grow past any epsilon and any bound to clip at.
 _SCALES = np.r_[np.geomspace(1e-7, 1e3, _FIRST_STEPS), [1e3] * 525].astype(np.float32)
+# The loss falls ever more slowly, towards a plateau.
+_LOSSES = (1 + 4 * 0.85 ** np.arange(len(_COUNTS))).astype(np.float32)
 
 
 def of_optimizer(optimizer: Any, shapes: Arrays) -> Fingerprint:
-    """Record the updates for parameters with the names and the ranks of `shapes`."""
+    """Record the updates for parameters of these shapes: a few at their true sizes, and many at tiny ones."""
+    true = jax.tree.map(lambda like: np.zeros(like.shape, "f"), shapes)
+    tiny = jax.tree.map(lambda like: np.zeros(np.minimum(like.shape, 3).astype(int), "f"), shapes)
     try:
-        rows = _updates(
-            optimizer, jax.tree.map(lambda like: np.zeros(np.minimum(like.shape, 3).astype(int), "f"), shapes)
-        )
+        runs = [_updates(optimizer, tiny, slice(None)), _updates(optimizer, true, slice(0, _FIRST_STEPS, 16))]
     except (TypeError, ValueError):  # it holds arrays of the true shapes
-        rows = _updates(optimizer, jax.tree.map(lambda like: np.zeros(like.shape, "f"), shapes))
-    projections, lengths = np.nan_to_num(np.asarray(rows, np.float64), posinf=0, neginf=0).T
-    # Where a schedule nears zero, its rounding is still that of its peak.
-    return np.stack([projections, np.maximum.accumulate(lengths)], 1).tolist()
+        runs = [_updates(optimizer, true, slice(None))]
+    rows = []
+    for run in runs:
+        projections, lengths = np.nan_to_num(np.asarray(run, np.float64), posinf=0, neginf=0).T
+        # Where a schedule nears zero, its rounding is still that of its peak.
+        rows += np.stack([projections, np.maximum.accumulate(lengths)], 1).tolist()
+    return rows
 
 
-def _updates(optimizer: Any, like: Arrays) -> jax.Array:
+def _updates(optimizer: Any, like: Arrays, steps: slice) -> jax.Array:
     size = sum(leaf.size for leaf in jax.tree.leaves(like))
 
     @jax.jit
@@ -44,19 +49,20 @@ def _updates(optimizer: Any, like: Arrays) -> jax.Array:
         params = unravel(100 * weights)  # large, so that a small weight decay shows
 
         def step(state: Any, at: Any) -> tuple[Any, jax.Array]:
-            index, count, scale = at
+            index, count, scale, value = at
             grads = unravel(gradient := scale * jnp.roll(noise, index))
 
             def value_fn(moved: Arrays) -> jax.Array:
                 shift = ravel_pytree(moved)[0] - 100 * weights
-                return 1 + (gradient * shift + shift**2 / 2).sum()
+                return value + (gradient * shift + shift**2 / 2).sum()
 
-            extras = {"value": jnp.float32(1), "grad": grads, "value_fn": value_fn}
+            extras = {"value": value, "grad": grads, "value_fn": value_fn}
             updates, state = optax.with_extra_args_support(optimizer).update(grads, _at(state, count), params, **extras)
             flat = ravel_pytree(updates)[0]
             return state, jnp.stack([(flat * direction).sum(), jnp.linalg.norm(flat)])
 
-        return lax.scan(step, optimizer.init(params), (np.arange(len(_COUNTS)), _COUNTS, _SCALES))[1]
+        inputs = np.arange(len(_COUNTS)), _COUNTS, _SCALES, _LOSSES
+        return lax.scan(step, optimizer.init(params), [each[steps] for each in inputs])[1]
 
     return run(like, *(_probes.numbers((size,), seed) for seed in range(3)))
 
@@ -84,16 +90,18 @@ def of_cost(objective: Objective, targets: Any, batch_size: int) -> Fingerprint:
         return costs, ravel_pytree(pull_back(jnp.ones_like(costs)))[0]
 
     rows = []
-    for seed in range(3 * min(max(2**20 // values, 1), -(-min(classes, 1024) // batch_size))):
-        drawn = {head: _probes.numbers((batch_size, *net.shapes[head]), seed) for head in net.heads}
-        # Outputs of three kinds: like probabilities, like scores, and far out.
-        outputs = {head: (_unit(y), y, 10 * y)[seed % 3] for head, y in drawn.items()}
-        if targets.dtype.kind in "iu":  # every class, and then some that repeat
-            places = np.arange(math.prod(shape)).reshape(shape) + seed // 3 * batch_size
-            fake = (places, places // 2, places)[seed % 3] % max(classes, 2)
-        else:
-            fake = _unit(_probes.numbers(shape, seed + 1))
-        rows += _probes.fingerprint(*run(outputs, fake.astype(targets.dtype)))
+    for batch in range(min(max(2**20 // values, 1), -(-min(classes, 1024) // batch_size))):
+        x = _probes.numbers(shape, batch)
+        places = np.arange(math.prod(shape)).reshape(shape) + batch * batch_size
+        # Floats like probabilities, flags and measurements; or every class, and some that repeat.
+        kinds = [_unit(x), x > 0, _unit(x), 300 * x, 300 * np.abs(x)]
+        if targets.dtype.kind in "iu":
+            limit = 100 if objective.task == "regression" else max(classes, 2)
+            kinds = [each % limit for each in (places, places // 2, places, places // 3, places)]
+        drawn = {head: _probes.numbers((batch_size, *net.shapes[head]), batch + 1) for head in net.heads}
+        for factor, fake in zip((None, 1, 10, 1, 300), kinds, strict=True):
+            outputs = {head: factor * y if factor else _unit(y) for head, y in drawn.items()}
+            rows += _probes.fingerprint(*run(outputs, fake.astype(targets.dtype)))
     return rows
 
 

@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import os
 import zlib
+from collections.abc import Sized
 from typing import Any
 
 import jax
@@ -70,13 +72,13 @@ class Settings:
             identity.probes(self.model.net)
             return json.loads(json.dumps({"settings": settings, "checksums": checksums, "probes": self._probes()}))
 
-    def _data_checksum(self) -> int | None:
+    def _data_checksum(self) -> Any:
         data = self.feed.source.data
         if isinstance(data, Dataset):
             return _checksum(self.feed.data.images, self.feed.data.labels)
         if isinstance(data, list | tuple):
             return _checksum(*(np.asarray(array) for batch in data for array in batch))
-        return None  # any other iterable may shuffle and augment
+        return _examples_checksum(getattr(data, "dataset", None))  # its batches may be shuffled and augmented
 
     def _probes(self) -> dict[str, _probes.Fingerprint | None]:
         model, objective, source = self.model, self.step.objective, self.feed.source
@@ -147,6 +149,15 @@ class Settings:
         if zlib.crc32(repr(fields).encode()) != run["settings"]["transform's checksum"]:
             changed.append("transform")
         return changed
+
+
+def _examples_checksum(examples: Any) -> list[Any] | None:
+    """Describe what a PyTorch loader draws from: its arrays, or its list of (file, label), or else its length."""
+    if hasattr(examples, "tensors"):
+        return [_checksum(np.asarray(tensor)) for tensor in examples.tensors]
+    if hasattr(examples, "imgs") and hasattr(examples, "classes"):
+        return [zlib.crc32(ascii([(os.path.basename(file), label) for file, label in examples.imgs]).encode())]
+    return [len(examples)] if isinstance(examples, Sized) else None
 
 
 def _checksum(*arrays: Any) -> int:

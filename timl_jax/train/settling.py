@@ -6,7 +6,6 @@ The running averages of training lag behind the weights, and after a short run t
 import contextlib
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -27,9 +26,6 @@ from timl_jax.train.loop import batch_at
 from timl_jax.train.sharding import Placement
 from timl_jax.train.step import TrainStep
 
-# More than the 19 batches that a running average with the default momentum amounts to.
-_BATCHES = 32
-
 
 def settled(step: TrainStep, feed: Feed, transform: Transform, state: TrainState) -> Arrays:
     """Give the state of each `BatchNorm` that learns, pooled over some training batches as a test sees them."""
@@ -38,9 +34,8 @@ def settled(step: TrainStep, feed: Feed, transform: Transform, state: TrainState
     if not (names := tuple(layer.name for layer in norms if layer.momentum < 1)):
         return {}
     options, found = (net, names, transform, step.compute_dtype, placement), []
-    with contextlib.closing(feed.blocks(0, 0)) as blocks:
-        batches = ((np.int32(index), *block[:3]) for block in blocks for index in block.todo)
-        for batch in itertools.islice(batches, _BATCHES):
+    with contextlib.closing(feed.some_batches()) as batches:
+        for batch in batches:
             with _interrupts.deferred():
                 found.append(_statistics(*options, state.params, state.state, state.key, *batch))
     counts, states = zip(*jax.device_get(placement.own(found)), strict=True)

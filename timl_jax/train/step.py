@@ -58,7 +58,7 @@ class TrainStep:
         if self.transform is not None:
             keys = Context(seed=transform_key, axis_name=self.axis_name).keys(len(images))
             images, targets = self.transform.with_targets(images, targets, key=keys, task=self.objective.task)
-        net = self.objective.heads(targets).logits
+        net = self.objective.logits(targets)
 
         def loss(params: Any) -> tuple[jax.Array, tuple[Any, Totals]]:
             logits, running = net.apply(
@@ -101,19 +101,27 @@ class TrainStep:
 def _summed_over(axis_name: Hashable | None, loss: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Give `value_and_grad` of the sum of the devices' losses.
 
-    `shard_map` sums the gradient of a replicated array itself, and `vmap` and `pmap` do not. So each device
-    differentiates a copy of its own, which no mapping sums.
+    `shard_map` sums the gradient of a replicated array itself, which shows in its type. `vmap` and `pmap` do not.
     """
     differentiated = jax.value_and_grad(loss, has_aux=True)
     if axis_name is None:
         return differentiated
+    axes = axis_name if isinstance(axis_name, tuple) else (axis_name,)
 
     def summed(params: Any) -> Any:
-        here = lax.axis_index(axis_name) >= 0
-        (value, aux), grads = differentiated(jax.tree.map(lambda p: jnp.where(here, p, p), params))
-        return (lax.psum(value, axis_name), aux), lax.psum(grads, axis_name)
+        (value, aux), grads = differentiated(params)
+
+        def total(grad: jax.Array) -> jax.Array:
+            done = _varying(value) - _varying(grad)
+            return lax.psum(grad, tuple(axis for axis in axes if axis not in done))
+
+        return (lax.psum(value, axis_name), aux), jax.tree.map(total, grads)
 
     return summed
+
+
+def _varying(x: jax.Array) -> frozenset[Hashable]:
+    return jax.typeof(x).manual_axis_type.varying
 
 
 def make_train_step(
