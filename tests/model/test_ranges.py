@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import timl_jax as timl
-from tests.helpers import assert_close, refuses, write_folder
+from tests.helpers import assert_close, normal, refuses, write_folder
 from timl_jax import layers as L
 from timl_jax.data import Dataset, Transform
 
@@ -79,6 +79,12 @@ def test_other_common_scalings_are_told_apart(trained, given):
     assert np.isfinite([model.predict(image) for image in trained]).all()
     with refuses("the model takes"):
         model.predict(given)
+
+
+@pytest.mark.parametrize("images", [PIXELS / 255 + normal(*PIXELS.shape) / 15 - 0.05, PIXELS // 86 - 1.0])
+def test_a_model_takes_the_dim_parts_of_its_own_training_images(images):
+    dim = np.minimum(images, 0.5) if np.ptp(images) < 2 else np.maximum(images, 0)
+    assert np.isfinite(fit(NET, labelled(images)).predict(dim)).all()
 
 
 def test_a_normalised_loader_is_refused_by_a_model_that_normalises():
