@@ -20,7 +20,9 @@ def as_path(path: PathLike) -> Path:
     """Return a path with `~` expanded."""
     if not isinstance(path, str | os.PathLike):
         raise DTypeError(f"expected a path, got {type(path).__name__}")
-    return Path(os.path.expanduser(path))
+    if os.fspath(path).startswith("~"):
+        return Path(os.path.expanduser(path))  # unlike Path's own, it leaves an unknown user's name as it is
+    return path if isinstance(path, Path) else Path(path)
 
 
 def same_file(first: PathLike, second: PathLike) -> bool:

@@ -27,6 +27,7 @@ _SUFFIXES = frozenset(
     """.jpg .jpeg .jpe .jfif .png .bmp .dib .gif .tif .tiff .webp .ppm .pgm .pbm .pnm .pcx .tga .avif .heic .heif
     .jp2 .j2k .jxl""".split()
 )
+_METADATA = frozenset({"exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp"})
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -141,7 +142,7 @@ def _describe(file: Image.Image) -> tuple[Shape, np.dtype]:
 
 def _orientation(file: Image.Image) -> int:
     """Give the EXIF orientation that is left to undo. Damaged EXIF data has none, and spoils no image."""
-    if file.format == "TIFF":  # Pillow turns these itself
+    if file.format == "TIFF" or _METADATA.isdisjoint(file.info):  # Pillow turns a TIFF itself
         return 1
     try:
         # PNG's own method would decode the whole image.

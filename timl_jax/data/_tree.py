@@ -79,7 +79,7 @@ def find(root: Path, level: Level | None) -> tuple[list[str], dict[str, Labelled
     if splits[first] is not tree:
         _leave_other_files(tree, files)
     found = {first: _classes(_unwrapped(splits[first], level), level, files)}
-    bare = [file for file in files if not file.suffix and (file.parent != root or not file.exists())]
+    bare = [file for file in files if "." not in file.name and (file.parent != root or not file.exists())]
     if bare := [file for file in bare if not file.name.isupper()]:  # such as README
         note(f"left out {len(bare):,} files or broken links that have no suffix, such as {bare[0]}")
     names = sorted({name for name, _ in found[first]})
