@@ -236,6 +236,7 @@ def test_mistakes_are_one_line(cli, digits, saved, tmp_path):
         (["train", "digits", "--net", tmp_path / "a.prototxt"], "pass --size"),
         (["train", "digits", "--seed", 10**30], "--seed must be"),
         (["convert", tmp_path / "a.prototxt", tmp_path / "b", "--weights", saved, "--mean", 1, "x"], "--mean takes"),
+        (["train", "digits", "--device", "0,0"], "--device must name different"),
         (["train", one_class], "only one class, 'cat'"),
         (["train", one_class / "cat"], "name the folder that holds one folder a class"),
         (["eval", saved, one_class], "pass it to `timl train` as --net"),

@@ -67,7 +67,7 @@ def unseen(dataset: Dataset, seen: Seen, part: str) -> tuple[Dataset, str]:
         return dataset, "training"
     if not known.any():
         return dataset, part
-    note(f"left out {np.count_nonzero(known):,} {part} images: they are training images, or exact copies of those")
+    note(f"left out {known.sum():,} of the {len(known):,} {part} images, which are training images or exact copies")
     return dataset[~known], "held-out" if part == "given" else part
 
 

@@ -18,7 +18,7 @@ from timl_jax._files import PathLike, as_path
 from timl_jax.data import _tree
 from timl_jax.data._cache import Allocate, cached
 from timl_jax.data._dataset import Dataset, Splits
-from timl_jax.data._images import Depth, describe_image, read_image, refuse_unreadable
+from timl_jax.data._images import Depth, check_channels, describe_image, read_image, refuse_unreadable
 from timl_jax.data._streams import MAX_BYTES
 
 _LARGEST_KEPT, _LARGEST_CHOSEN = 1024, 224
@@ -49,7 +49,7 @@ def read_image_folder(
             only when a file changes.
         progress: whether to show a bar if reading takes over a second.
     """
-    _checks.choice("channels", channels, (None, 1, 3))
+    check_channels(channels)
     _checks.choice("depth", depth, (None, 8, 16))
     _checks.choice("classes", classes, (None, "outer", "inner", "both"))
     root, size = as_path(folder), None if size is None else _checks.pair("size", size)

@@ -69,7 +69,7 @@ def read_image(
         depth: 8 for uint8 or 16 for uint16, with white kept white. By default the file's own values, as uint8 or
             uint16, or as float32 if they are floats, signed or of 32 bits.
     """
-    _checks.choice("channels", channels, (None, 1, 3))
+    check_channels(channels)
     _checks.choice("depth", depth, (None, 8, 16))
     wanted = None if size is None else _checks.pair("size", size)
     if wanted and math.prod(wanted) > MAX_PIXELS:
@@ -90,6 +90,12 @@ def read_image(
             return values if dtype == np.float32 else np.rint(values).astype(dtype)
         pixels = _eight_bit_pixels(file, channels or own_channels, wanted)
     return pixels * np.uint16(257) if depth == 16 else pixels
+
+
+def check_channels(channels: int | None) -> None:
+    """Refuse a number of channels that no image file gives."""
+    if channels not in (None, 1, 3):
+        raise ArgumentError(f"image files give 1 or 3 channels, not {channels!r}")
 
 
 def describe_image(path: PathLike) -> tuple[Shape, np.dtype]:

@@ -9,6 +9,7 @@ from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError, FileError, FormatError
 from timl_jax._files import PathLike
 from timl_jax.data import read_image
+from timl_jax.data._images import check_channels
 from timl_jax.data._pixels import PixelRange
 
 
@@ -24,6 +25,10 @@ class ImageFiles:
     shape: Shape
     pixels: PixelRange
     failures: dict[int, FileError] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.paths:
+            check_channels(self.shape[0])
 
     def __len__(self) -> int:
         return len(self.paths)

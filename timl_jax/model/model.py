@@ -13,7 +13,7 @@ from jaxtyping import ArrayLike
 
 from timl_jax import _checks, _tasks
 from timl_jax._display import listing
-from timl_jax._errors import ArgumentError, DTypeError, FileError
+from timl_jax._errors import ArgumentError, DTypeError, FileError, cure
 from timl_jax._files import PathLike
 from timl_jax._tasks import CostName, TaskName
 from timl_jax.data import Dataset, Transform
@@ -105,7 +105,8 @@ class Model:
     def weights(self) -> tuple[Arrays, Arrays]:
         """The `params` and the `state`, which must be there."""
         if self.params is None:
-            raise ArgumentError("this model was saved as structure only, with no weights; train it with fit")
+            advice = cure("fit", "`timl train DATA --net FILE`")
+            raise ArgumentError(f"this model was saved as structure only, with no weights; train it with {advice}")
         return self.params, self.state or {}
 
     @functools.cached_property
@@ -158,10 +159,9 @@ class Model:
         if self.params is not None:
             fresh = [name for name in layers if name in new or net.shapes[name] != self.net.shapes[name]]
             drawn = net.init(jax.random.key(seed), only=fresh)
-            params, state = (kept | own for kept, own in zip(self.weights, drawn, strict=True))
-        task: Any = (
-            self.task if self.heads.task.has_classes and self.heads.task.fits_outputs(net.output_shape) else None
-        )
+            params, state = (kept | more for kept, more in zip(self.weights, drawn, strict=True))
+        own = self.heads.task
+        task = own.name if own.has_classes and own.fits_outputs(net.output_shape) else None
         return dataclasses.replace(self, net=net, params=params, state=state, class_names=names, task=task, cost=None)
 
     def objective(self, data: Dataset, cost: Cost = None, top_n: int = 5) -> Objective:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from timl_jax._devices import Device, DeviceId, device, devices
-from timl_jax._errors import ArgumentError
+from timl_jax._errors import ArgumentError, cure
 
 AXIS = "batch"
 
@@ -26,7 +26,8 @@ class Placement:
         ids = device_id if isinstance(device_id, list | tuple | range) else [device_id]
         local = devices() if device_id == "all" else [device(each) for each in ids]
         if not local or len(set(local)) < len(local) or len({each.platform for each in local}) > 1:
-            raise ArgumentError(f"device_id must name different devices of one platform, got {device_id!r}")
+            option = cure("device_id", "--device")
+            raise ArgumentError(f"{option} must name different devices of one platform, got {device_id!r}")
         platform = local[0].platform
         places = [jax.local_devices(backend=platform).index(each) for each in local]
         processes = [jax.local_devices(process, platform) for process in range(jax.process_count())]
