@@ -4,8 +4,6 @@ import dataclasses
 from argparse import Namespace
 from typing import Any
 
-import numpy as np
-
 from timl_jax import data
 from timl_jax._checks import Shape
 from timl_jax._display import note
