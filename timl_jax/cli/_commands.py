@@ -13,7 +13,7 @@ from timl_jax._display import Table, printable
 from timl_jax._errors import ArgumentError
 from timl_jax._files import as_path, replacing
 from timl_jax.cli._scoring import Result, load_for, record_for, scores, unseen
-from timl_jax.cli._sources import check_outputs, check_size, is_prototxt, open_source, size_of
+from timl_jax.cli._sources import check_outputs, check_size, is_prototxt, open_source
 from timl_jax.interop import export_onnx
 from timl_jax.model.file import load, save
 from timl_jax.model.model import Model, predict_files
@@ -64,7 +64,7 @@ def predict(arguments: Namespace) -> Result:
 
 def summary(arguments: Namespace) -> Result:
     """List the layers."""
-    source = open_source(arguments.model, arguments, size_of(arguments))
+    source = open_source(arguments.model, arguments)
     check_size(arguments, source)
     net = source.net if isinstance(source, Model) else source
     table = net.summary()
@@ -81,10 +81,7 @@ def summary(arguments: Namespace) -> Result:
 def convert(arguments: Namespace) -> Result:
     """Write a model in the format that the output's name ends in."""
     check_outputs(arguments, arguments.input, model={"the output": arguments.output})
-    source, suffix = (
-        open_source(arguments.input, arguments, size_of(arguments)),
-        as_path(arguments.output).suffix.lower(),
-    )
+    source, suffix = open_source(arguments.input, arguments), as_path(arguments.output).suffix.lower()
     check_size(arguments, source)
     if isinstance(source, Model):
         stated = {"class_names": arguments.class_names, "task": arguments.task}

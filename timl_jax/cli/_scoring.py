@@ -4,6 +4,8 @@ import dataclasses
 from argparse import Namespace
 from typing import Any
 
+import numpy as np
+
 from timl_jax import data
 from timl_jax._checks import Shape
 from timl_jax._display import note
@@ -44,22 +46,25 @@ def record_for(model: Model, arguments: Namespace, splits: Splits) -> Seen:
     return seen
 
 
-def hold_out(dataset: Dataset, seen: Seen, seed: int) -> tuple[Dataset, Dataset]:
-    """Split off up to a stratified fifth, of images that are neither `seen` nor copies of the rest.
+def hold_out(dataset: Dataset, seen: Seen, seed: int) -> tuple[Dataset, tuple[Dataset, str]]:
+    """Give the part to train on, and up to a stratified fifth to score, as `unseen` does.
 
-    If there are none, both parts are the whole.
+    If every image was `seen`, both parts are the whole.
     """
     digests = image_digests(dataset.images)
     held = held_out_rows(dataset, _HELD_OUT, seed, digests, barred=seen.among(digests))
     if not held.any():
-        return dataset, dataset
+        return dataset, _without(dataset, ~held, "held-out")
     note(f"no test split: holding out {held.sum():,} images, a seeded, stratified part")
-    return dataset[~held], dataset[held]
+    return dataset[~held], _without(dataset[held], np.isin(digests[held], digests[~held]), "held-out")
 
 
 def unseen(dataset: Dataset, seen: Seen, part: str) -> tuple[Dataset, str]:
     """Leave out what the model was trained on, and name the rest. If nothing is new, it is all training images."""
-    known = seen.among(image_digests(dataset.images))
+    return _without(dataset, seen.among(image_digests(dataset.images)), part)
+
+
+def _without(dataset: Dataset, known: np.ndarray, part: str) -> tuple[Dataset, str]:
     if known.all():
         note(f"there are no {part} images that the model was not trained on, so the score says nothing of new ones")
         return dataset, "training"

@@ -57,9 +57,9 @@ def check_outputs(
             raise ArgumentError(f"{first} and {second} are the same file, {path}; give each its own")
 
 
-def open_source(name: str, arguments: argparse.Namespace, size: Sequence[int] | None = None) -> Net | Model:
-    """Give a `Net` for a bare name or a JSON file, and otherwise a `Model`. `size` applies where it is free."""
-    weights, path = getattr(arguments, "weights", None), as_path(name)
+def open_source(name: str, arguments: argparse.Namespace) -> Net | Model:
+    """Give a `Net` for a bare name or a JSON file, and otherwise a `Model`. --size applies where it is free."""
+    weights, path, size = getattr(arguments, "weights", None), as_path(name), size_of(arguments)
     shape: dict[str, Any] = {} if size is None else {"input_shape": (3, *size)}
     if name not in models.BY_NAME and not path.exists():
         raise MissingFileError(f"{name} does not exist, and is not one of the nets {', '.join(models.BY_NAME)}")

@@ -77,17 +77,15 @@ def _parts(
     assert dataset is not None
     seen = record_for(model, arguments, splits)
     for each in filter(None, splits):
-        if each.image_shape != dataset.image_shape:
-            check_images(each.images.shape, dataset.image_shape, "the model")
-    model, scored, part = dataclasses.replace(model, trained_on=seen), test or validation, "test"
-    if scored is None:
-        (dataset, scored), part = hold_out(dataset, seen, arguments.seed), "held-out"
+        check_images(each.images.shape, dataset.image_shape, "the model")
+    model = dataclasses.replace(model, trained_on=seen)
+    if not (test or validation):
+        dataset, scored = hold_out(dataset, seen, arguments.seed)
+        return model, dataset, None, scored
     seen = seen.including(image_digests(dataset.images))
     if validation is not None:
-        validation, name = unseen(validation, seen, "validation")
-        if test is None:
-            return model, dataset, validation, (validation, name)
-    return model, dataset, validation, unseen(scored, seen, part)
+        validation, _ = scored = unseen(validation, seen, "validation")
+    return model, dataset, validation, scored if test is None else unseen(test, seen, "test")
 
 
 def _join(address: str, count: str, index: str) -> None:
@@ -134,7 +132,7 @@ def _model_and_data(arguments: Namespace) -> tuple[Model, Splits]:
         dataset = _training_set(splits, arguments)
         model = Model(models.BY_NAME[name](dataset.image_shape, dataset.num_classes), None)
     else:
-        source = open_source(name, arguments, size)
+        source = open_source(name, arguments)
         model = Model(source, None) if isinstance(source, Net) else source
         # A new net takes any depth, and `fit` widens an 8-bit model. An old split knows only 8-bit images.
         widens = model.params is None or (model.transform.pixel_max == 255 and not model.trained_on.old_split)

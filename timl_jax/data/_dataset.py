@@ -101,9 +101,8 @@ class Dataset:
     @property
     def has_classes(self) -> bool:
         """Whether the labels are class numbers, and not one number for each output."""
-        if self.task is not None:
-            return self.labels.dtype.kind in "iu" and _tasks.named(self.task).picks_one and not self._has_columns
-        return self.labels.dtype.kind in "iu" and not self._has_columns
+        picks_one = self.task is None or _tasks.named(self.task).picks_one
+        return picks_one and self.labels.dtype.kind in "iu" and not self._has_columns
 
     @property
     def _has_columns(self) -> bool:

@@ -82,6 +82,8 @@ class PixelRange(NamedTuple):
             return f"divide these 16-bit images by {65535 // self.white}, or give it their files"
         if self.white == 1 and low >= 0 and _DIM <= high <= 255:
             return "divide them by 255"
+        if low >= 0 and high <= self.white:
+            return None
         floor = min(-0.15 * self.white, 2 * self.bounds[0] if self.bounds else 0)
         shifted = low < floor and high <= self.white  # noise would pass white too
         if not small and not shifted and _excess(values, 0, self.white) <= 0.1:
@@ -103,7 +105,8 @@ class PixelRange(NamedTuple):
             on_levels = _are_whole(levels := values * 255) and not _are_whole(levels / 2 - 0.5)
             pixels |= on_levels or (low < 0.02 and high > 0.9)
         shrunk = highest >= _DIM and low >= 0 and high <= 1 and _checks.is_float(values) and not files
-        if (centred and pixels) or shrunk or _excess(values, lowest, highest) > 1:
+        outside = low < lowest or high > highest
+        if (centred and pixels) or shrunk or (outside and _excess(values, lowest, highest) > 1):
             return "scale or standardise them as its training images were, and pass the arrays"
         return None
 

@@ -52,7 +52,7 @@ def load_train_state(
 ) -> TrainState:
     """Read a file of level "state", for an optimiser of the same kind as the one that was saved."""
     target, file = None if device_id is None else device(device_id), ModelFile(path)
-    return jax.device_put(file.train_state(file.net(layers), optimizer), target)
+    return jax.device_put(file.train_state(file.model(file.net(layers)), optimizer), target)
 
 
 def write_model(
@@ -144,9 +144,8 @@ class ModelFile:
             transform, names = Transform(**fields["transform"]), fields["class_names"]
             return Model(net, params, state, transform, names, task=task.pop("name"), trained_on=seen, **task)
 
-    def train_state(self, net: Net, optimizer: Any) -> TrainState:
-        """Rebuild the training state, on the host."""
-        model = self.model(net)
+    def train_state(self, model: Model, optimizer: Any) -> TrainState:
+        """Rebuild the training state of the file's `model`, on the host."""
         if self.header["level"] != "state":
             raise FormatError(f"{self.path} was saved at level {self.header['level']!r}, with no training state")
 

@@ -87,9 +87,8 @@ class Checkpoint:
         history.step_loss, history.interrupted = file.tensors["step_loss"].tolist(), False
         best = file.tree("best", model.net.weight_shapes) if history.best_epoch else None
         with _interrupts.deferred():
-            progress = Progress(
-                file.train_state(model.net, optimizer), history, file.tensors["totals"], run["seconds"], best
-            )
+            state = file.train_state(saved, optimizer)
+        progress = Progress(state, history, file.tensors["totals"], run["seconds"], best)
         transform = dataclasses.replace(model.transform, mean=saved.transform.mean, scale=saved.transform.scale)
         seen = model.trained_on.including(saved.trained_on.digests, *saved.trained_on.sizes)
         return dataclasses.replace(model, transform=transform, trained_on=seen), progress
