@@ -1,6 +1,5 @@
 """The commands other than `train`. Each gives its JSON fields and its text."""
 
-import dataclasses
 import json
 from argparse import Namespace
 from typing import Any
@@ -11,17 +10,15 @@ import numpy as np
 from timl_jax import _checks, _devices, data
 from timl_jax._display import Table, printable
 from timl_jax._errors import ArgumentError
-from timl_jax._files import as_path, replacing
+from timl_jax._files import as_path
 from timl_jax.cli._scoring import Result, load_for, record_for, scores, unseen
-from timl_jax.cli._sources import check_outputs, check_size, is_prototxt, open_source
-from timl_jax.interop import export_onnx
-from timl_jax.model.file import load, save
+from timl_jax.cli._sources import check_size, open_model, open_source
 from timl_jax.model.model import Model, predict_files
 
 
 def evaluate(arguments: Namespace) -> Result:
     """Score the test split, or else the validation split, or else the data, without what the model was trained on."""
-    model = load(arguments.model, device_id=arguments.device)
+    model = open_model(arguments)
     splits = load_for(model, arguments, model.transform.pixels.file_depth)
     part, dataset = next((name, each) for name, each in reversed(splits._asdict().items()) if each is not None)
     part = "given" if part == "train" else part
@@ -35,7 +32,7 @@ def evaluate(arguments: Namespace) -> Result:
 
 def predict(arguments: Namespace) -> Result:
     """Give each image's best classes, or the outputs of a model that has none. Unreadable files are "errors"."""
-    model, top = load(arguments.model, device_id=arguments.device), _checks.integer("--top", arguments.top)
+    model, top = open_model(arguments), _checks.integer("--top", arguments.top)
     paths = [
         str(path)
         for name in arguments.images
@@ -76,29 +73,6 @@ def summary(arguments: Namespace) -> Result:
         "task": source.task,
         "class_names": source.class_names,
     }, f"{source!r}\n{source.transform!r}\n{table!r}"
-
-
-def convert(arguments: Namespace) -> Result:
-    """Write a model in the format that the output's name ends in."""
-    check_outputs(arguments, arguments.input, model={"the output": arguments.output})
-    source, suffix = open_source(arguments.input, arguments), as_path(arguments.output).suffix.lower()
-    check_size(arguments, source)
-    if isinstance(source, Model):
-        stated = {"class_names": arguments.class_names, "task": arguments.task}
-        source = dataclasses.replace(source, **{name: value for name, value in stated.items() if value})
-    if suffix == ".json":
-        with replacing(arguments.output) as temporary:
-            temporary.write_text((source.net if isinstance(source, Model) else source).to_json())
-    elif not isinstance(source, Model) or (source.params is None and is_prototxt(arguments.input)):
-        advice = "pass its --weights" if is_prototxt(arguments.input) else "train it"
-        raise ArgumentError(f"{arguments.input} has no weights; {advice}, or write its structure to a .json file")
-    elif suffix == ".onnx":
-        export_onnx(source, arguments.output)
-    elif suffix in (".caffemodel", ".prototxt", ".pt", ".pth", ".h5", ".tflite"):
-        raise ArgumentError(f"cannot write {suffix} files; the formats are .timl, .onnx and .json")
-    else:
-        save(arguments.output, source, level="structure" if source.params is None else "params")
-    return {"out": arguments.output}, printable(f"wrote {arguments.output}")
 
 
 def devices(arguments: Namespace) -> Result:

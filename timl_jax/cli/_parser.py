@@ -6,11 +6,14 @@ from typing import Any, NoReturn
 from timl_jax import models
 from timl_jax._display import printable
 from timl_jax._tasks import TASKS
-from timl_jax.cli import _commands, _train
+from timl_jax.cli import _commands, _convert, _train
 from timl_jax.data._named import NAMES
 
 _DATA = f"a folder of classes, of IDX or of CIFAR files, a CIFAR archive, or a name: {', '.join(NAMES)}"
-_NET = f"a saved model, a net's JSON, a prototxt, ResNet weights (.safetensors), or a name: {', '.join(models.BY_NAME)}"
+_FILES = "a saved model, an .onnx file, a net's JSON, a prototxt, ResNet weights (.safetensors)"
+_NET = f"{_FILES}, or a name: {', '.join(models.BY_NAME)}"
+_PRETRAINED = f"a folder of timm's files, or one of {', '.join(models.PRETRAINED)}"
+_MODEL = f"a saved model, an .onnx file, or ImageNet weights: {_PRETRAINED}"
 _CLUSTER = "train as one of COUNT processes; HOST is process 0's own address on a network that the others reach"
 
 
@@ -32,7 +35,9 @@ def parser() -> argparse.ArgumentParser:
 
     add = train = command("train", _train.train, "train a net, and score it on held-out data")
     add("data", help=_DATA)
-    add("--net", default="small", help=f"{_NET} (default: small)")
+    add("--net", help=f"{_NET} (default: small)")
+    help_text = f"fine-tune ImageNet weights: {_PRETRAINED} (default: the --net, or else resnet18)"
+    add("--pretrained", nargs="?", const="", metavar="NAME", help=help_text)
     add("--weights", metavar="FILE", help="a caffemodel or a safetensors file for --net, to fine-tune")
     add("--epochs", type=int, default=10, metavar="N", help="default: 10")
     add("--batch-size", type=int, metavar="N", help="default: 64, or less for a small set")
@@ -52,37 +57,50 @@ def parser() -> argparse.ArgumentParser:
     add("--cluster", nargs=3, metavar=("HOST:PORT", "COUNT", "INDEX"), help=_CLUSTER)
 
     add = evaluate = command("eval", _commands.evaluate, "score a model on data that it was not trained on")
-    add("model", help="a saved model")
+    add("model", help=_MODEL)
     add("data", help=_DATA)
     add("--all", action="store_true", help="also score the images that the model was trained on")
 
     add = predict = command("predict", _commands.predict, "name the class of each image")
-    add("model", help="a saved model")
+    add("model", help=_MODEL)
     add("images", nargs="+", help="image files, or folders of them")
     add("--top", type=int, default=1, metavar="N", help="how many classes to show (default: 1)")
 
     add = summary = command("summary", _commands.summary, "list a net's layers")
     add("model", help=_NET)
 
-    add = convert = command("convert", _commands.convert, "turn a model into a model file or an ONNX file")
+    add = convert = command("convert", _convert.convert, "turn a model into a model file or an ONNX file")
     add("input", help=_NET)
     add("output", help="an .onnx file, a net's .json, or otherwise a model file")
     add("--weights", metavar="FILE", help="a caffemodel, or a safetensors file")
     add("--class-names", nargs="+", metavar="NAME", help="name the outputs, in order")
     add("--task", choices=TASKS, help="say what the outputs mean")
+    add("--opset", type=int, metavar="N", help="for ONNX: from 11 to 22 (default: 13)")
+    add("--batch-size", type=int, metavar="N", help="for ONNX: a fixed batch size (default: any)")
+    add("--logits", action="store_true", help="for ONNX: give class scores, and not probabilities")
+    add(
+        "--int8", dest="data", metavar="DATA", help="for ONNX: quantise, calibrating on some of DATA and scoring others"
+    )
 
     command("devices", _commands.devices, "list the devices")
 
-    for add in (summary, convert):
-        add("--size", type=int, nargs="+", metavar="N", help="the input size of a prototxt or a named net")
+    for add in (evaluate, predict, summary, convert):
+        add(
+            "--size",
+            type=int,
+            nargs="+",
+            metavar="N",
+            help="the input size of a prototxt, an .onnx file or a named net",
+        )
     for add in (evaluate, predict):
         add("--device", default="0", metavar="ID", help="an id from `timl devices`")
-    for add in (train, evaluate):
+    for add in (train, evaluate, convert):
         add("--cache", metavar="FOLDER", help="keep decoded images here, memory-mapped")
         add("--classes", choices=("outer", "inner", "both"), help="which folders of DATA/a/b/image are the classes")
-    for add in (train, convert):
-        add("--mean", nargs="+", metavar="M", help="for Caffe weights: mean.binaryproto, or one number a channel")
-        add("--scale", type=float, default=1.0, help="for Caffe weights: the factor after the mean")
-        add("--bgr", action="store_true", default=None, help="for Caffe weights: the net was trained on BGR")
-        add("--rgb", action="store_false", default=None, dest="bgr", help="for Caffe weights: it was trained on RGB")
+    for add in (train, evaluate, predict, summary, convert):
+        imported = "for an .onnx file or Caffe weights"
+        add("--mean", nargs="+", metavar="M", help=f"{imported}: one number a channel, imagenet, or mean.binaryproto")
+        add("--scale", nargs="+", type=float, metavar="S", help=f"{imported}: the factor after the mean")
+        add("--bgr", action="store_true", default=None, help=f"{imported}: the net was trained on BGR")
+        add("--rgb", action="store_false", default=None, dest="bgr", help=f"{imported}: it was trained on RGB")
     return top

@@ -25,7 +25,7 @@ _HELD_OUT = 0.2
 def load_for(model: Model, arguments: Namespace, depth: Depth, size: Shape | None = None) -> Splits:
     """Load the command's data with the channels, in the range and by default at the size that a model takes."""
     pixels, options = model.transform.pixels, {"classes": arguments.classes, "cache": arguments.cache}
-    options |= {"size": size or model.raw_shape[1:], "channels": model.raw_shape[0]}
+    options |= {"size": size or model.transform.framing, "channels": model.raw_shape[0]}
     splits = data.load(arguments.data, depth=depth, **options)
     if depth is None and pixels.file_depth == 8:  # training keeps whatever depth the files have
         return splits

@@ -12,7 +12,15 @@ from timl_jax._errors import ArgumentError
 from timl_jax._extras import require
 from timl_jax._files import as_path, replacing
 from timl_jax.cli._scoring import Result, hold_out, load_for, record_for, scores, unseen
-from timl_jax.cli._sources import check_outputs, check_size, open_source, size_of
+from timl_jax.cli._sources import (
+    check_outputs,
+    check_size,
+    is_onnx,
+    is_published,
+    is_unnormalised,
+    open_source,
+    size_of,
+)
 from timl_jax.data import Dataset, Splits, Transform
 from timl_jax.data._classes import matches
 from timl_jax.data._digests import image_digests
@@ -20,6 +28,7 @@ from timl_jax.model.file import save
 from timl_jax.model.model import Model
 from timl_jax.net.call import check_images
 from timl_jax.net.net import Net
+from timl_jax.train.defaults import measured
 from timl_jax.train.fit import fit
 from timl_jax.train.sharding import Placement
 
@@ -28,6 +37,7 @@ def train(arguments: Namespace) -> Result:
     """Train, save, and score on the test split, the validation split or a held-out fifth."""
     if arguments.cluster:
         _join(*arguments.cluster)
+    arguments.net = _net_name(arguments)
     device_id = "all" if arguments.device == "all" else arguments.device.split(",")
     checkpoint = arguments.out and f"{arguments.out}.checkpoint"
     _check_early(arguments, device_id, checkpoint)
@@ -67,6 +77,19 @@ def train(arguments: Namespace) -> Result:
     figures = {name: value for name, value in vars(history).items() if name not in ("step_loss", "interrupted")}
     fields |= {"epochs": len(history), "history": figures, "out": arguments.out}
     return fields, f"{text}\nsaved {printable(arguments.out)}" if arguments.out else text
+
+
+def _net_name(arguments: Namespace) -> str:
+    if arguments.pretrained is None:
+        return arguments.net or "small"
+    name = arguments.pretrained or arguments.net or "resnet18"
+    if arguments.weights is not None or arguments.net not in (None, name):
+        raise ArgumentError("--pretrained names the net and its weights, so it goes with no other --net or --weights")
+    if name not in models.PRETRAINED and not is_published(name):
+        raise ArgumentError(
+            f"--pretrained takes a folder of timm's files, or {', '.join(models.PRETRAINED)}; not {name}"
+        )
+    return name
 
 
 def _parts(
@@ -115,7 +138,7 @@ def _check_early(arguments: Namespace, device_id: str | list[str], checkpoint: s
         raise ArgumentError("--resume needs the --out of the run to continue")
     others = {"--plot": arguments.plot, "the checkpoint": checkpoint}
     check_outputs(arguments, arguments.net, model={"--out": arguments.out}, **others)
-    if arguments.out and as_path(arguments.out).suffix.lower() == ".onnx":
+    if arguments.out and is_onnx(arguments.out):
         raise ArgumentError("--out writes a model file; name it .timl, and then use `timl convert` for ONNX")
     if arguments.plot:
         require("matplotlib", "demo")
@@ -125,19 +148,23 @@ def _check_early(arguments: Namespace, device_id: str | list[str], checkpoint: s
 def _model_and_data(arguments: Namespace) -> tuple[Model, Splits]:
     """Fit a named net or a bare prototxt to the data, and read the data to fit any other."""
     name, size = arguments.net, size_of(arguments)
-    if arguments.weights is None and name in models.BY_NAME:
+    if arguments.weights is None and arguments.pretrained is None and name in models.BY_NAME:
         splits = data.load(
             arguments.data, size=size, depth=arguments.depth, classes=arguments.classes, cache=arguments.cache
         )
         dataset = _training_set(splits, arguments)
         model = Model(models.BY_NAME[name](dataset.image_shape, dataset.num_classes), None)
     else:
-        source = open_source(name, arguments)
+        source = open_source(name, arguments, trained=arguments.pretrained is not None)
         model = Model(source, None) if isinstance(source, Net) else source
         # A new net takes any depth, and `fit` widens an 8-bit model. An old split knows only 8-bit images.
         widens = model.params is None or (model.transform.pixel_max == 255 and not model.trained_on.old_split)
-        splits = load_for(model, arguments, arguments.depth if widens else model.transform.pixels.file_depth)
-        model = _with_classes_of(model, _training_set(splits, arguments))
+        depth = arguments.depth if widens else model.transform.pixels.file_depth
+        splits = load_for(model, arguments, depth, model.raw_shape[1:])
+        model = _with_classes_of(model, dataset := _training_set(splits, arguments))
+        if is_onnx(name) and is_unnormalised(model):
+            note(f"no --mean or --scale says what {name} was trained with, so the images are standardised")
+            model = dataclasses.replace(model, transform=measured(model.transform, model.net, dataset.sample()))
     check_size(arguments, model)
     return model, splits
 

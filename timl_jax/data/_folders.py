@@ -18,6 +18,7 @@ from timl_jax._files import PathLike, as_path
 from timl_jax.data import _tree
 from timl_jax.data._cache import Allocate, cached
 from timl_jax.data._dataset import Dataset, Splits
+from timl_jax.data._framing import Framing
 from timl_jax.data._images import Depth, check_channels, describe_image, read_image, refuse_unreadable
 from timl_jax.data._streams import MAX_BYTES
 
@@ -27,7 +28,7 @@ _LARGEST_KEPT, _LARGEST_CHOSEN = 1024, 224
 def read_image_folder(
     folder: PathLike,
     *,
-    size: IntOrPair | None = None,
+    size: IntOrPair | Framing | None = None,
     channels: int | None = None,
     depth: Depth = None,
     classes: _tree.Level | None = None,
@@ -52,14 +53,14 @@ def read_image_folder(
     check_channels(channels)
     _checks.choice("depth", depth, (None, 8, 16))
     _checks.choice("classes", classes, (None, "outer", "inner", "both"))
-    root, size = as_path(folder), None if size is None else _checks.pair("size", size)
+    root, framing = as_path(folder), None if size is None else Framing.of(size)
     class_names, splits = _tree.find(root, classes)
     paths = [path for entries in splits.values() for _, path in entries]
-    decode = functools.partial(_decode, paths, size, channels, depth, progress)
+    decode = functools.partial(_decode, paths, framing, channels, depth, progress)
     if cache is None:
         images = decode(functools.partial(_allocate, root))
     else:
-        images = cached(cache, (root.resolve(), size, channels, depth), paths, decode)
+        images = cached(cache, (root.resolve(), framing, channels, depth), paths, decode)
     numbers, datasets, start = {name: number for number, name in enumerate(class_names)}, {}, 0
     for split, entries in splits.items():
         labels = np.array([numbers[name] for name, _ in entries], np.int32)
@@ -73,18 +74,24 @@ class _OtherDepthError(Exception):
 
 
 def _decode(
-    paths: Sequence[Path], size: Pair | None, channels: int | None, depth: Depth, progress: bool, allocate: Allocate
+    paths: Sequence[Path],
+    framing: Framing | None,
+    channels: int | None,
+    depth: Depth,
+    progress: bool,
+    allocate: Allocate,
 ) -> np.ndarray:
-    shape = (len(paths), *_image_shape(paths, size, channels))
+    shape = (len(paths), *_image_shape(paths, framing.size if framing else None, channels))
+    framing = framing or Framing.of(shape[2:])
     if depth is None:
         # Most folders have one depth, and reading every header first would slow them all.
         _, (_, dtype) = next(_headers(paths))
         with contextlib.suppress(_OtherDepthError):
-            return _read_into(allocate(shape, dtype), paths, None, progress)
+            return _read_into(allocate(shape, dtype), paths, framing, None, progress)
         examples = {dtype.kind: path for path, (_, dtype) in _headers(paths)}
         if len(examples) > 1:
             raise FormatError(f"{examples['f']} has floats and {examples['u']} has pixels, which share no range")
-    return _read_into(allocate(shape, np.dtype(f"uint{depth or 16}")), paths, depth or 16, progress)
+    return _read_into(allocate(shape, np.dtype(f"uint{depth or 16}")), paths, framing, depth or 16, progress)
 
 
 def _headers(paths: Sequence[Path]) -> Iterator[tuple[Path, tuple[Shape, np.dtype]]]:
@@ -111,14 +118,14 @@ def _image_shape(paths: Sequence[Path], size: Pair | None, channels: int | None)
     return channels, side, side
 
 
-def _read_into(images: np.ndarray, paths: Sequence[Path], depth: Depth, progress: bool) -> np.ndarray:
+def _read_into(images: np.ndarray, paths: Sequence[Path], framing: Framing, depth: Depth, progress: bool) -> np.ndarray:
     """Fill an NCHW array from files, on every core. Pillow lets go of the interpreter while it decodes."""
     failures = {}
 
     def read(rows: range) -> int:
         for row in rows:
             try:
-                image = read_image(paths[row], size=images.shape[2:], channels=images.shape[1], depth=depth)
+                image = read_image(paths[row], size=framing, channels=images.shape[1], depth=depth)
             except FileError as error:
                 failures[row] = error.with_traceback(None)
                 continue

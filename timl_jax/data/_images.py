@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from timl_jax import _checks
-from timl_jax._checks import IntOrPair, Pair, Shape
+from timl_jax._checks import IntOrPair, Shape
 from timl_jax._errors import ArgumentError, FileError, FormatError
 from timl_jax._files import PathLike, as_path, reading
 from timl_jax.data import _deep
+from timl_jax.data._framing import Framing
 from timl_jax.data._streams import files_under
 
 Depth = Literal[8, 16] | None
@@ -55,7 +56,7 @@ def list_images(folder: PathLike, *, recursive: bool = False) -> list[Path]:
 def read_image(
     path: PathLike,
     *,
-    size: IntOrPair | None = None,
+    size: IntOrPair | Framing | None = None,
     resize: bool = True,
     channels: int | None = None,
     depth: Depth = None,
@@ -71,23 +72,25 @@ def read_image(
     """
     check_channels(channels)
     _checks.choice("depth", depth, (None, 8, 16))
-    wanted = None if size is None else _checks.pair("size", size)
-    if wanted and math.prod(wanted) > MAX_PIXELS:
-        raise ArgumentError(f"the size {wanted} is past the limit of {MAX_PIXELS:,} pixels")
+    wanted = None if size is None else Framing.of(size)
+    if wanted and math.prod(wanted.size) > MAX_PIXELS:
+        raise ArgumentError(f"the size {wanted.size} is past the limit of {MAX_PIXELS:,} pixels")
     with _opened(path) as file:
         (own_channels, *found), dtype = _describe(file)
-        if wanted not in (None, tuple(found)) and not resize:
+        if wanted and wanted.size != tuple(found) and not resize:
             raise ArgumentError(f"{path} is {found[0]}x{found[1]}, not {size}; pass resize=True to scale it")
         if dtype == np.float32 and depth is not None:
             raise FormatError(f"{path} has float, signed or 32-bit samples, which have no known white for {depth} bits")
-        if wanted is not None:  # JPEG can decode straight to a half, a quarter or an eighth of its size
-            zoom = max(wanted[0] / found[0], wanted[1] / found[1])
+        if (
+            wanted is not None and wanted.is_plain
+        ):  # JPEG can decode straight to a half, a quarter or an eighth of its size
+            zoom = max(wanted.size[0] / found[0], wanted.size[1] / found[1])
             file.draft(None, (math.ceil(file.width * zoom), math.ceil(file.height * zoom)))
         if dtype != np.uint8:
             _deep.check(file, path, depth)
         if dtype != np.uint8 and depth != 8:
             values = _deep_pixels(file, path, channels or own_channels, wanted)
-            return values if dtype == np.float32 else np.rint(values).astype(dtype)
+            return values if dtype == np.float32 else np.rint(values).clip(0, 65535).astype(dtype)
         pixels = _eight_bit_pixels(file, channels or own_channels, wanted)
     return pixels * np.uint16(257) if depth == 16 else pixels
 
@@ -159,32 +162,30 @@ def _orientation(file: Image.Image) -> int:
         return 1
 
 
-def _upright(image: Image.Image, file: Image.Image, size: Pair | None) -> Image.Image:
-    """Turn what was decoded from a file upright, scale it to cover a size, and cut out its centre."""
+def _upright(image: Image.Image, file: Image.Image, framing: Framing | None) -> Image.Image:
+    """Turn what was decoded from a file upright, and frame it."""
     if (orientation := _orientation(file)) != 1:
         image = image.transpose(_UPRIGHT[orientation])
-    if size is not None and size != (image.height, image.width):
-        image = ImageOps.fit(image, size[::-1], Image.Resampling.BILINEAR)
-    return image
+    return image if framing is None else framing.picture(image)
 
 
-def _eight_bit_pixels(file: Image.Image, channels: int, size: Pair | None) -> np.ndarray:
+def _eight_bit_pixels(file: Image.Image, channels: int, framing: Framing | None) -> np.ndarray:
     image, mode = file, "L" if channels == 1 else "RGB"
     image.load()
     if image.mode.startswith("I"):  # Pillow's own conversion clips these at 255
         image = Image.fromarray(((np.asarray(image, np.uint32) + 128) // 257).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = _upright(image if image.mode == mode else image.convert(mode), file, size)
+    image = _upright(image if image.mode == mode else image.convert(mode), file, framing)
     planes = b"".join(image.tobytes("raw", band) for band in image.getbands())
     return np.frombuffer(bytearray(planes), np.uint8).reshape(-1, image.height, image.width)
 
 
-def _deep_pixels(file: Image.Image, path: PathLike, channels: int, size: Pair | None) -> np.ndarray:
+def _deep_pixels(file: Image.Image, path: PathLike, channels: int, framing: Framing | None) -> np.ndarray:
     """Give the values of an image of over 8 bits as float32."""
     values = _deep.samples(file, path, _opened)
     if values.shape[2] in (2, 4):
         values = 65535 - (65535 - values[..., :-1]) * (values[..., -1:] / 65535)
     planes = [values @ _LUMA] if values.shape[2] > channels else np.moveaxis(values, 2, 0)
-    pixels = np.stack([np.asarray(_upright(Image.fromarray(plane), file, size)) for plane in planes])
+    pixels = np.stack([np.asarray(_upright(Image.fromarray(plane), file, framing)) for plane in planes])
     return np.repeat(pixels, channels // len(pixels), 0)

@@ -6,6 +6,7 @@ from timl_jax._files import PathLike, as_path
 from timl_jax.data._cifar import cifar_files, read_either
 from timl_jax.data._dataset import Splits
 from timl_jax.data._folders import read_image_folder
+from timl_jax.data._framing import Framing
 from timl_jax.data._idx import idx_files, read_mnist
 from timl_jax.data._images import Depth, list_images
 from timl_jax.data._named import NAMES, load_named
@@ -18,7 +19,7 @@ _ARCHIVES = (".tar.gz", ".tgz", ".tar")
 def load(
     name_or_path: PathLike,
     *,
-    size: IntOrPair | None = None,
+    size: IntOrPair | Framing | None = None,
     channels: int | None = None,
     depth: Depth = None,
     classes: Level | None = None,

@@ -14,6 +14,7 @@ from timl_jax import _checks, _tasks
 from timl_jax._checks import IntOrPair, Pair
 from timl_jax._errors import ArgumentError
 from timl_jax._tasks import TaskName
+from timl_jax.data._framing import Framing, Interpolation
 from timl_jax.data._pixels import PixelRange
 from timl_jax.ops._operator import freeze
 
@@ -27,6 +28,9 @@ class Transform:
         scale: a number or one a channel. If both are None, `fit` takes them from the training set.
         size: the (height, width) of raw images. A model reads files at this size.
         resize: whether arrays of another size are scaled to cover `size` and cut to it, or refused.
+        crop_fraction: the share of its shorter side that an image keeps when it is scaled, as a file or an array.
+        interpolation: "bilinear" or "bicubic", to scale exactly as torchvision does. By default it is as `data.load`
+            scales, which is bilinear and quicker for large JPEGs.
         bgr: whether to reverse the channels, for nets that were trained on BGR.
         crop: "center", "random", or the (top, left) offsets.
         crop_size: the size to cut out. By default that of the image.
@@ -44,6 +48,8 @@ class Transform:
     scale: Any = None
     size: IntOrPair | None = None
     resize: bool = False
+    crop_fraction: float = 1.0
+    interpolation: Interpolation | None = None
     bgr: bool = False
     crop: Literal["center", "random"] | Sequence[int] = "center"
     crop_size: IntOrPair | None = None
@@ -55,6 +61,7 @@ class Transform:
     def __post_init__(self) -> None:
         _checks.choice("mirror", self.mirror, ("never", "always", "random"))
         _checks.choice("pixel_max", self.pixel_max, (None, 1, 255, 65535))
+        Framing((1, 1), self.crop_fraction, self.interpolation)
         if isinstance(self.crop, str):
             _checks.choice("crop", self.crop, ("center", "random"))
         vars(self).update(
@@ -63,6 +70,7 @@ class Transform:
             size=None if self.size is None else _checks.pair("size", self.size),
             crop=self.crop if isinstance(self.crop, str) else _checks.pair("crop", self.crop, 0),
             crop_size=None if self.crop_size is None else _checks.pair("crop_size", self.crop_size),
+            crop_fraction=float(self.crop_fraction),
             padding=_checks.integer("padding", self.padding, 0),
             pixel_range=None if self.pixel_range is None else _bounds(self.pixel_range),
         )
@@ -78,6 +86,11 @@ class Transform:
     ) -> tuple[Array, Any]:
         """Transform a batch. Masks, and other targets of the images' size, are cropped and mirrored alike."""
         return _apply(self, _tasks.named(task or "features"), images, targets, key)
+
+    @property
+    def framing(self) -> Framing:
+        """How an image of another size is brought to `size`, which must be set."""
+        return Framing(_checks.pair("size", self.size), self.crop_fraction, self.interpolation)
 
     @property
     def pixels(self) -> PixelRange:
@@ -160,7 +173,7 @@ def _constant(name: str, value: Any, ranks: tuple[int, ...]) -> np.ndarray | Non
 def _apply(transform: Transform, task: Any, images: Any, targets: Any, key: Any) -> tuple[jax.Array, Any]:
     x = _checks.widened(images)
     if x.ndim == 3 and targets is None:
-        return _apply(transform, None, x[None], None, key)[0][0], None
+        return _apply(transform, None, jnp.asarray(images)[None], None, key)[0][0], None
     if x.ndim != 4:
         raise ArgumentError(f"images must be NCHW, or one CHW image; got shape {x.shape}")
     pictures = targets is not None and task.are_pictures(targets, x.shape[2:])
@@ -168,8 +181,8 @@ def _apply(transform: Transform, task: Any, images: Any, targets: Any, key: Any)
     if transform.size not in (None, x.shape[2:]):
         if not transform.resize:
             raise ArgumentError(f"the transform takes {transform.size} images, got {x.shape}; resize=True scales them")
-        x = _cover(x, transform.size, "linear")
-        targets = _cover(targets, transform.size, "nearest") if aligned else targets
+        x = transform.framing.array(images)
+        targets = transform.framing.labels(targets) if aligned else targets
     x = x[:, ::-1] if transform.bgr else x
     x = (x - _per_pixel("mean", transform.mean, 0, x)) * _per_pixel("scale", transform.scale, 1, x)
     cut = _cutter(transform, x.shape, key)
@@ -190,14 +203,6 @@ def _per_pixel(name: str, value: np.ndarray | None, default: int, x: jax.Array) 
     if value.shape != x.shape[1 : 1 + value.ndim]:
         raise ArgumentError(f"{name} has shape {value.shape}, which does not fit NCHW images {x.shape}")
     return value[None, :, None, None] if value.ndim == 1 else value[None]
-
-
-def _cover(x: jax.Array, size: Any, method: str) -> jax.Array:
-    """Scale to cover `size`, and cut out the centre."""
-    zoom = max(size[0] / x.shape[-2], size[1] / x.shape[-1])
-    height, width = round(x.shape[-2] * zoom), round(x.shape[-1] * zoom)
-    top, left = (height - size[0]) // 2, (width - size[1]) // 2
-    return jax.image.resize(x, (*x.shape[:-2], height, width), method)[..., top : top + size[0], left : left + size[1]]
 
 
 def source_pixels(start: Any, count: int, size: int) -> Any:

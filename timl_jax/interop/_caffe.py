@@ -13,7 +13,7 @@ from timl_jax._errors import ArgumentError, FormatError
 from timl_jax._files import PathLike, as_path
 from timl_jax._tasks import TaskName
 from timl_jax.interop import _caffe_input, _caffe_losses
-from timl_jax.interop._caffe_layers import CONVERTERS, fillers, from_blobs
+from timl_jax.interop._caffe_layers import KINDS, convert, fillers, from_blobs
 from timl_jax.interop._caffe_losses import SINKS, Sink
 from timl_jax.interop._caffe_schema import enum_name, kind_of, read_prototxt, read_weights
 from timl_jax.layers import Layer
@@ -56,7 +56,7 @@ def load_caffe(
         if not outline:
             raise ArgumentError("it defines no layers; for a solver, give the file that its `net` names")
         for layer in outline:
-            if kind_of(layer) not in {*CONVERTERS, *_SOURCES, *SINKS, "Split"}:
+            if kind_of(layer) not in {*KINDS, *_SOURCES, *SINKS, "Split"}:
                 raise ArgumentError(f"layer {layer.name!r} has the type {kind_of(layer)!r}, which is not supported")
         definition = read_prototxt(prototxt, strict=True)
         layers = _test_layers(definition)
@@ -64,7 +64,7 @@ def load_caffe(
         inputs = [*definition.input, *(top for layer in sources for top in layer.top)]
         if not inputs:
             raise ArgumentError("it defines no input")
-        first = next((layer for layer in layers if kind_of(layer) in CONVERTERS), layers[0])
+        first = next((layer for layer in layers if kind_of(layer) in KINDS), layers[0])
         image = next((blob for blob in first.bottom if blob in inputs), inputs[0])  # labels may come before it
         source = next((layer for layer in sources if image in layer.top), None)
         blobs = None if caffemodel is None else read_weights(caffemodel)
@@ -133,16 +133,18 @@ def _build(everything: Sequence[Any], image: str, shape: Shape) -> tuple[list[La
         if kind_of(layer) == "Split":
             writers |= dict.fromkeys(layer.top, inputs[0])
             continue
-        while name in shapes:
-            name += "_"
         try:
-            ours = dataclasses.replace(CONVERTERS[kind_of(layer)](layer, shapes[inputs[0]]), name=name, inputs=inputs)
-            shapes[name] = ours.shape(*(shapes[source] for source in inputs))
+            parts = convert(layer, [shapes[source] for source in inputs])
+            for place, part in enumerate(parts):
+                tops = layer.top if len(parts) == 1 else [layer.top[place]]
+                own = name if len(parts) == 1 else f"{name}/{tops[0]}"
+                while own in shapes:
+                    own += "_"
+                converted.append(dataclasses.replace(part, name=own, inputs=inputs))
+                shapes[own], originals[own] = part.shape(*(shapes[source] for source in inputs)), layer
+                writers |= dict.fromkeys(tops, own)
         except ArgumentError as error:
             raise ArgumentError(f"layer {name!r} ({kind_of(layer)}): {error}") from None
-        converted.append(ours)
-        originals[name] = layer
-        writers |= dict.fromkeys(layer.top, name)
     # A Split's other blob may still be an output.
     read = {blob for layer in everything for blob in layer.bottom}
     outputs = {writer for blob, writer in writers.items() if blob not in read}

@@ -1,5 +1,6 @@
 """Caffe's layers as ours, and their blobs as our weights."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ from timl_jax import layers as L
 from timl_jax._checks import Pair, Shape
 from timl_jax._errors import ArgumentError
 from timl_jax.init import Initializer
-from timl_jax.interop._caffe_schema import enum_name
-from timl_jax.layers._contract import Arrays, image_size
+from timl_jax.interop._caffe_schema import enum_name, kind_of
+from timl_jax.layers._contract import Arrays, image_size, only
 
 
 def _require(condition: Any, option: str) -> None:
@@ -105,8 +106,46 @@ def _softmax(layer: Any, shape: Shape) -> L.Layer:
 
 def _concat(layer: Any, shape: Shape) -> L.Layer:
     options = layer.concat_param
-    _require_channel_axis(options.concat_dim if options.HasField("concat_dim") else options.axis, shape)
-    return L.Concat()
+    return L.Concat(axis=_own_axis(options.concat_dim if options.HasField("concat_dim") else options.axis, shape))
+
+
+def _own_axis(axis: int, shape: Shape) -> int:
+    """Give an axis of a blob, other than the batch, as one of an example."""
+    _require(0 < abs(axis) <= len(shape), f"axis: {axis}")
+    return axis - 1 if axis > 0 else axis + len(shape)
+
+
+def _reshape(layer: Any, shape: Shape) -> L.Layer:
+    options, old = layer.reshape_param, [0, *shape]
+    start = options.axis if options.axis >= 0 else len(old) + 1 + options.axis
+    stop = len(old) if options.num_axes == -1 else start + options.num_axes
+    _require(0 <= start <= stop <= len(old), f"axis: {options.axis} with num_axes: {options.num_axes}")
+    _require(0 not in options.shape.dim[len(old) - start :], "a dim of 0 past the input's axes")
+    new = [*old[:start], *(size or old[start + place] for place, size in enumerate(options.shape.dim)), *old[stop:]]
+    # A deploy net may write its batch of one as a number.
+    _require(len(new) > 1 and new[0] in (0, 1, -1) and (new[0] != -1 or -1 not in new[1:]), "reshaping the batch")
+    return L.Flatten() if new[1:] == [-1] else L.Reshape(tuple(new[1:]))
+
+
+def _slice(layer: Any, shapes: Sequence[Shape]) -> list[L.Layer]:
+    options, count, shape = layer.slice_param, len(layer.top), only(shapes)
+    axis = _own_axis(options.slice_dim if options.HasField("slice_dim") else options.axis, shape)
+    points = options.slice_point or [shape[axis] // count * place for place in range(1, count)]
+    if len(points) != count - 1 or (not options.slice_point and shape[axis] % count):
+        raise ArgumentError(f"it cannot cut an axis of size {shape[axis]} into its {count} tops")
+    return [L.Slice(start, stop, axis=axis) for start, stop in itertools.pairwise([0, *points, None])]
+
+
+def _crop(layer: Any, shapes: Sequence[Shape]) -> list[L.Layer]:
+    _require(len(shapes) == 2 and len(shapes[0]) == len(shapes[1]) == 3, "a crop of other than two images")
+    options, (shape, like) = layer.crop_param, shapes
+    first = options.axis % 4
+    offsets = [*options.offset] if len(options.offset) > 1 else [sum(options.offset)] * (4 - first)
+    _require(len(offsets) == 4 - first, f"{len(offsets)} offsets for {4 - first} axes")
+    batch, channel, top, left = [0] * first + offsets
+    _require(not batch and not channel and (first > 1 or shape[0] == like[0]), "cropping the channels")
+    _require(first < 3 or shape[1] == like[1], "cropping the columns alone")
+    return [L.Crop(offset=(top, left))]
 
 
 def _flatten(layer: Any, shape: Shape) -> L.Layer:
@@ -116,7 +155,7 @@ def _flatten(layer: Any, shape: Shape) -> L.Layer:
     return L.Flatten()
 
 
-CONVERTERS: dict[str, Callable[[Any, Shape], L.Layer]] = {
+_ONE_TO_ONE: dict[str, Callable[[Any, Shape], L.Layer]] = {
     "BatchNorm": _batch_norm,
     "BNLL": lambda layer, shape: L.Softplus(),
     "Concat": _concat,
@@ -130,11 +169,21 @@ CONVERTERS: dict[str, Callable[[Any, Shape], L.Layer]] = {
     "Pooling": _pooling,
     "PReLU": lambda layer, shape: L.PRelu(shared=layer.prelu_param.channel_shared),
     "ReLU": lambda layer, shape: L.LeakyRelu(slope) if (slope := layer.relu_param.negative_slope) else L.Relu(),
+    "Reshape": _reshape,
     "Scale": _scale,
     "Sigmoid": lambda layer, shape: L.Sigmoid(),
     "Softmax": _softmax,
     "TanH": lambda layer, shape: L.Tanh(),
 }
+_OTHERS = {"Crop": _crop, "Slice": _slice}
+KINDS = frozenset({*_ONE_TO_ONE, *_OTHERS})
+
+
+def convert(layer: Any, shapes: Sequence[Shape]) -> list[L.Layer]:
+    """Give our layer for each of the tops of one of Caffe's, which reads blobs of these shapes."""
+    kind = kind_of(layer)
+    return _OTHERS[kind](layer, shapes) if kind in _OTHERS else [_ONE_TO_ONE[kind](layer, shapes[0])]
+
 
 _FILLERS = {
     "convolution_param": {"weight": "weight_filler", "bias": "bias_filler"},

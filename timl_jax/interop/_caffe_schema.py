@@ -17,7 +17,7 @@ from timl_jax._files import PathLike, reading
 # The old format's layer types that are supported, under their new names, and then the rest.
 OLD_TYPES = {
     **{name.upper(): name for name in "Accuracy BNLL Concat Convolution Data Deconvolution Dropout Eltwise".split()},
-    **{name.upper(): name for name in "Flatten LRN Pooling ReLU Sigmoid Silence Softmax Split TanH".split()},
+    **{name.upper(): name for name in "Flatten LRN Pooling ReLU Sigmoid Silence Slice Softmax Split TanH".split()},
     "EUCLIDEAN_LOSS": "EuclideanLoss",
     "HDF5_DATA": "HDF5Data",
     "IMAGE_DATA": "ImageData",
@@ -27,7 +27,7 @@ OLD_TYPES = {
 }
 _OTHER_OLD_TYPES = (
     "ABSVAL|ARGMAX|CONTRASTIVE_LOSS|DUMMY_DATA|EXP|HDF5_OUTPUT|HINGE_LOSS|IM2COL|INFOGAIN_LOSS|"
-    "MULTINOMIAL_LOGISTIC_LOSS|MVN|POWER|SIGMOID_CROSS_ENTROPY_LOSS|SLICE|THRESHOLD|WINDOW_DATA"
+    "MULTINOMIAL_LOGISTIC_LOSS|MVN|POWER|SIGMOID_CROSS_ENTROPY_LOSS|THRESHOLD|WINDOW_DATA"
 )
 
 _ENGINE = "engine:DEFAULT|CAFFE|CUDNN"
@@ -37,7 +37,7 @@ _LAYER = """name:string bottom:string* top:string* include:Rule* exclude:Rule* l
     transform_param:Transform data_param:Source image_data_param:Source hdf5_data_param:Source
     memory_data_param:Source accuracy_param:Score loss_param:Score convolution_param:Convolution
     inner_product_param:InnerProduct pooling_param:Pooling lrn_param:Lrn dropout_param:Dropout relu_param:Relu
-    eltwise_param:Eltwise concat_param:Concat softmax_param:Axis sigmoid_param:Axis tanh_param:Axis"""
+    eltwise_param:Eltwise concat_param:Concat slice_param:Slice softmax_param:Axis sigmoid_param:Axis tanh_param:Axis"""
 
 _MESSAGES = {
     "Shape": "dim:int64*#1",
@@ -51,7 +51,8 @@ _MESSAGES = {
     "OldLayer": f"{_LAYER} type:NONE|{'|'.join(OLD_TYPES)}|{_OTHER_OLD_TYPES} "
     "blobs_lr:float* weight_decay:float* param:string*",
     "Layer": f"{_LAYER} type:string phase:TRAIN|TEST param:Param* propagate_down:bool* input_param:Input "
-    "batch_norm_param:BatchNorm scale_param:Scale prelu_param:PRelu flatten_param:Flatten",
+    "batch_norm_param:BatchNorm scale_param:Scale prelu_param:PRelu flatten_param:Flatten "
+    "reshape_param:Reshape crop_param:Crop",
     "Rule": "phase:TRAIN|TEST",
     "Param": "name:string lr_mult:float decay_mult:float",
     "Input": "shape:Shape*",
@@ -77,6 +78,9 @@ _MESSAGES = {
     "Concat": "axis:int32=1 concat_dim:uint32=1",
     "Axis": f"{_ENGINE} axis:int32=1",
     "Flatten": "axis:int32=1 end_axis:int32=-1",
+    "Slice": "axis:int32=1 slice_dim:uint32=1 slice_point:uint32*",
+    "Reshape": "shape:Shape axis:int32 num_axes:int32=-1",
+    "Crop": "axis:int32=2 offset:uint32*",
     "BatchNorm": "use_global_stats:bool=true moving_average_fraction:double eps:double=1e-5",
     "Scale": "axis:int32=1 num_axes:int32=1 filler:Filler bias_term:bool bias_filler:Filler",
 }

@@ -1,12 +1,13 @@
 """What follows a convolution, in one pass over NHWC images, and its gradients.
 
-`y = pool(relu((x - mean) · gain + offset + residual))`, in which any step may be left out.
+`y = pool(activation((x - mean) · gain + offset + residual))`, in which any step may be left out.
 """
 
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
+from timl_jax.kernels.activations import ACTIVATIONS
 from timl_jax.kernels.kernel import Buffer, Kernel, Span, Stage, Target, blocks
 from timl_jax.kernels.language import Code, Index, Pointer, Value, Variable, least, most, unravel
 from timl_jax.kernels.pixels import Channels, Sums, item_pixels, readers, taps
@@ -19,16 +20,16 @@ class Finish:
 
     Forward, the inputs are `x` and any of `mean` with `gain`, `offset` and `residual`. The outputs are `y` and, if
     asked for, each maximum's `winner`: its tap, or -1 where the ReLU stops it. With `in_place`, `y` takes
-    the memory of `x` where it can.
+    the memory of `x` where it can. The only activation that goes with a maximum is "relu".
 
     Backward, there is also the `cotangent` of `y`, and the `winner` of any maximum. With `g` the gradient before the
-    ReLU, the outputs are any of `d_residual = g`, `d_offset = Σ g`, `d_gain = Σ g · (x - mean)` and
+    activation, the outputs are any of `d_residual = g`, `d_offset = Σ g`, `d_gain = Σ g · (x - mean)` and
     `d_x = g · gain + level + slope · (x - mean)`. The inputs `level` and `slope` are for batch statistics, and
     leave out the examples that a `mask` does.
     """
 
     shape: tuple[int, ...]
-    relu: bool
+    activation: str | None
     pool: Pool | None
     in_place: bool = False
 
@@ -123,25 +124,25 @@ class _Block:
             return vectors
         return [a * gain for a, gain in zip(vectors, self.load("gain"), strict=True)]
 
-    def before_relu(self, pixel: Index) -> list[Value]:
+    def preactivation(self, pixel: Index) -> list[Value]:
         vectors = self.scaled(self.centred(pixel))
         for name, place in [("offset", 0), ("residual", pixel)]:
             if name in self.arrays:
                 vectors = [a + b for a, b in zip(vectors, self.load(name, place), strict=True)]
         return vectors
 
-    def relu(self, vectors: Sequence[Value]) -> list[Value]:
-        return [(a < 0).pick(0, a) if self.steps.relu else a for a in vectors]  # NaN stays
+    def activated(self, vectors: list[Value]) -> list[Value]:
+        return [*map(ACTIVATIONS[self.steps.activation].forward, vectors)] if self.steps.activation else vectors
 
     def forward(self, output: Index) -> dict[str, list[Value]]:
         code, pool = self.code, self.steps.pool
         if pool is None:
-            return {"y": self.relu(self.before_relu(output))}
+            return {"y": self.activated(self.preactivation(output))}
         if pool.kind == "max":
             return self._maxima(pool, output)
         totals = [Variable(code.zeros()) for _ in self.channels.offsets]
         for tap in taps(code, pool.windows, self.batch, output):
-            for total, value in zip(totals, self.relu(self.before_relu(tap.pixel)), strict=True):
+            for total, value in zip(totals, self.activated(self.preactivation(tap.pixel)), strict=True):
                 total.add(value)
         area = self._area(pool, *unravel(output, self.batch, *pool.windows.out)[1:]).splat()
         return {"y": [total.get() / area for total in totals]}
@@ -149,18 +150,18 @@ class _Block:
     def _maxima(self, pool: Pool, output: Index) -> dict[str, list[Value]]:
         maxima = [Largest(self.code) for _ in self.channels.offsets]
         for tap in taps(self.code, pool.windows, self.batch, output):
-            for largest, value in zip(maxima, self.before_relu(tap.pixel), strict=True):
+            for largest, value in zip(maxima, self.preactivation(tap.pixel), strict=True):
                 largest.offer(value, tap.number)
         values, winners = [each.value.get() for each in maxima], [each.tap.get() for each in maxima]
-        if self.steps.relu:
+        if self.steps.activation:
             winners = [(value > 0).pick(winner, -1) for value, winner in zip(values, winners, strict=True)]
-        return {"y": self.relu(values), "winner": winners}
+        return {"y": self.activated(values), "winner": winners}
 
     def backward(self, pixel: Index) -> dict[str, list[Value]]:
         pool = self.steps.pool
         g = self.load("cotangent", pixel) if pool is None else self._unpooled(pool, pixel)
-        if self.steps.relu and "winner" not in self.arrays:
-            g = [(value > 0).pick(each, 0) for each, value in zip(g, self.before_relu(pixel), strict=True)]
+        if self.steps.activation and "winner" not in self.arrays:
+            g = [*map(ACTIVATIONS[self.steps.activation].backward, self.preactivation(pixel), g)]
         found = {"d_residual": g, "d_offset": g, "d_x": self.scaled(g)}
         if "gain" in self.arrays:
             centred = self.centred(pixel)

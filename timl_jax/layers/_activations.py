@@ -1,78 +1,180 @@
-"""Activation layers, and dropout."""
+"""Activation layers."""
 
 import dataclasses
-from collections.abc import Callable
+import math
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from timl_jax import _checks
 from timl_jax._checks import Shape
-from timl_jax.layers._contract import Arrays, Context, Layer, Unary, only, per_channel
+from timl_jax.layers._contract import Arrays, Context, Unary, per_channel
+from timl_jax.layers._onnx import OnnxGraph
 from timl_jax.ops import activations
-from timl_jax.ops.dropout import dropout
 
 
-class _Pointwise(Unary, layout="NHWC"):
-    function: ClassVar[Callable[[Array], Array]]
+class Pointwise(Unary, layout="NHWC"):
+    """A layer that applies one fixed function to each value."""
+
+    node: ClassVar[str]
+
+    def function(self, x: Array) -> Array:
+        """Give the layer's output."""
+        raise NotImplementedError
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
-        return type(self).function(inputs[0]), state
+        return self.function(inputs[0]), state
+
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        return graph.op(self.node, inputs[0])
 
 
 @dataclasses.dataclass(frozen=True)
-class Relu(_Pointwise):
+class Relu(Pointwise):
     """`max(x, 0)`."""
 
-    function = activations.relu
+    node = "Relu"
+
+    def function(self, x: Array) -> Array:
+        return activations.relu(x)
 
 
 @dataclasses.dataclass(frozen=True)
-class Sigmoid(_Pointwise):
+class Sigmoid(Pointwise):
     """`1 / (1 + exp(-x))`."""
 
-    function = activations.sigmoid
+    node = "Sigmoid"
+
+    def function(self, x: Array) -> Array:
+        return activations.sigmoid(x)
 
 
 @dataclasses.dataclass(frozen=True)
-class Tanh(_Pointwise):
+class Tanh(Pointwise):
     """`tanh(x)`."""
 
-    function = activations.tanh
+    node = "Tanh"
+
+    def function(self, x: Array) -> Array:
+        return activations.tanh(x)
 
 
 @dataclasses.dataclass(frozen=True)
-class Softplus(_Pointwise):
+class Softplus(Pointwise):
     """`log(1 + exp(x))`."""
 
-    function = activations.softplus
+    node = "Softplus"
+
+    def function(self, x: Array) -> Array:
+        return activations.softplus(x)
 
 
 @dataclasses.dataclass(frozen=True)
-class Linear(_Pointwise):
+class Linear(Pointwise):
     """The identity, which is TIML's linear activation. The fully connected layer is `Dense`."""
 
-    function = activations.linear
+    node = "Identity"
+
+    def function(self, x: Array) -> Array:
+        return activations.linear(x)
 
 
 @dataclasses.dataclass(frozen=True)
-class Softmax(Unary, layout="NHWC"):
-    """Probabilities over the channels. A net needs none at its end: `predict` applies one if it lacks it."""
+class Relu6(Pointwise):
+    """`min(max(x, 0), 6)`."""
 
-    def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
-        return activations.softmax(inputs[0], axis=-1), state
+    def function(self, x: Array) -> Array:
+        return activations.FUSIBLE["relu6"](x)
+
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        return graph.op("Clip", inputs[0], 0, 6)
 
 
 @dataclasses.dataclass(frozen=True)
-class LeakyRelu(Unary, layout="NHWC"):
+class Silu(Pointwise):
+    """`x · sigmoid(x)`, which is also called swish."""
+
+    def function(self, x: Array) -> Array:
+        return activations.FUSIBLE["silu"](x)
+
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        return graph.op("Mul", inputs[0], graph.op("Sigmoid", inputs[0]))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Gelu(Pointwise):
+    """`x · Φ(x)`, with `Φ` the normal distribution or, if `approximate`, the usual tanh in its place."""
+
+    approximate: bool = False
+
+    def function(self, x: Array) -> Array:
+        return jax.nn.gelu(x, approximate=True) if self.approximate else activations.FUSIBLE["gelu"](x)
+
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        op, x = graph.op, inputs[0]
+        if graph.opset >= 20:
+            return op("Gelu", x, approximate="tanh" if self.approximate else "none")
+        if self.approximate:
+            cubic = op("Add", x, op("Mul", op("Mul", x, op("Mul", x, x)), 0.044715))
+            step = op("Tanh", op("Mul", cubic, math.sqrt(2 / math.pi)))
+        else:
+            step = op("Erf", op("Div", x, math.sqrt(2)))
+        return op("Mul", op("Mul", x, op("Add", step, 1)), 0.5)
+
+
+@dataclasses.dataclass(frozen=True)
+class HardSigmoid(Pointwise):
+    """`slope · x + offset`, kept between 0 and 1."""
+
+    slope: float = 1 / 6
+    offset: float = 0.5
+
+    def function(self, x: Array) -> Array:
+        y = self.slope * x + self.offset
+        return jnp.where(y <= 0, 0, jnp.where(y >= 1, 1, y))
+
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        return graph.op("HardSigmoid", inputs[0], alpha=float(self.slope), beta=float(self.offset))
+
+
+@dataclasses.dataclass(frozen=True)
+class HardSwish(Pointwise):
+    """`x · relu6(x + 3) / 6`."""
+
+    def function(self, x: Array) -> Array:
+        return activations.FUSIBLE["hard_swish"](x)
+
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        if graph.opset >= 14:
+            return graph.op("HardSwish", inputs[0])
+        return graph.op("Mul", inputs[0], HardSigmoid().to_onnx(params, state, graph, *inputs))
+
+
+@dataclasses.dataclass(frozen=True)
+class Elu(Pointwise):
+    """`x` where it is positive, and `alpha · (exp(x) - 1)` elsewhere."""
+
+    alpha: float = 1.0
+
+    def function(self, x: Array) -> Array:
+        return jax.nn.elu(x, self.alpha)
+
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        return graph.op("Elu", inputs[0], alpha=float(self.alpha))
+
+
+@dataclasses.dataclass(frozen=True)
+class LeakyRelu(Pointwise):
     """`x` where it is positive, and `slope · x` elsewhere."""
 
     slope: float = 0.01
 
-    def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
-        return jnp.where(inputs[0] > 0, inputs[0], self.slope * inputs[0]), state
+    def function(self, x: Array) -> Array:
+        return jnp.where(x > 0, x, self.slope * x)
+
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        return graph.op("LeakyRelu", inputs[0], alpha=float(self.slope))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,32 +190,27 @@ class PRelu(Unary, layout="NHWC"):
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
         return jnp.where(inputs[0] > 0, inputs[0], per_channel(params["slope"], inputs[0]) * inputs[0]), state
 
-
-@dataclasses.dataclass(frozen=True)
-class NoisyRelu(Unary, layout="NHWC"):
-    """`noisy_relu` in training, and ReLU at test."""
-
-    def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
-        if not context.train:
-            return activations.relu(inputs[0]), state
-        return _each_example(activations.noisy_relu, context, inputs[0]), state
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        return graph.op("PRelu", inputs[0], graph.per_channel(params["slope"]))
 
 
 @dataclasses.dataclass(frozen=True)
-class Dropout(Layer, layout="NHWC"):
-    """`dropout` in training, and the identity at test."""
-
-    rate: float = 0.5
-
-    def shape(self, *shapes: Shape) -> Shape:
-        _checks.within("rate", self.rate, 0, 1)
-        return only(shapes)
+class Softmax(Unary, layout="NHWC"):
+    """Probabilities over the channels. A net needs none at its end: `predict` applies one if it lacks it."""
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
-        if not context.train:
-            return inputs[0], state
-        return _each_example(lambda key, x: dropout(key, x, self.rate).output, context, inputs[0]), state
+        return activations.softmax(inputs[0], axis=-1), state
+
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        return graph.over_channels("Softmax", inputs[0])
 
 
-def _each_example(draw: Callable[[PRNGKeyArray, Array], Array], context: Context, x: Array) -> Array:
-    return jax.vmap(draw)(context.keys(len(x)), x)
+@dataclasses.dataclass(frozen=True)
+class LogSoftmax(Unary, layout="NHWC"):
+    """The logarithm of `Softmax`. As class scores, it means the same as its input."""
+
+    def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
+        return jax.nn.log_softmax(inputs[0]), state
+
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        return graph.over_channels("LogSoftmax", inputs[0])

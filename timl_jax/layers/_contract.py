@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 from timl_jax import _checks
 from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError
+from timl_jax.layers._onnx import OnnxGraph
 from timl_jax.ops.layout import Layout, along, channels_first, channels_last
 
 Arrays = dict[str, Any]
@@ -91,6 +92,10 @@ class Layer:
         """Give the output and the new state. Inputs and output have the batch first, in `context.layout`."""
         raise ArgumentError(f"{type(self).__name__} must define apply")
 
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        """Add the nodes that compute what `apply` does at test, and give the output's name. Weights are NumPy's."""
+        raise ArgumentError("it has no ONNX form; give its class a to_onnx method")
+
     def multiply_adds(self, *shapes: Shape) -> int:
         """Count one example's multiply-adds with weights, for `Net.summary`."""
         return 0
@@ -134,6 +139,18 @@ def image_size(shape: Shape) -> Shape:
     if len(shape) != 3:
         raise ArgumentError(f"it takes images (channels, height, width), but its input is {shape}")
     return shape[1:]
+
+
+def checked_axis(axis: int, shape: Shape) -> int:
+    """Return an axis of one example."""
+    if _checks.integer("axis", axis, 0) >= len(shape):
+        raise ArgumentError(f"axis {axis} is not an axis of its input {shape}")
+    return axis
+
+
+def array_axis(axis: int, x: Array) -> int:
+    """Give the place of an example's axis in a channels-last batch."""
+    return axis or x.ndim - 1
 
 
 def example_shape(x: Array) -> Shape:

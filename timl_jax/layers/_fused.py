@@ -1,6 +1,7 @@
 """The layer that a net's lowering puts in place of several. No saved net holds one."""
 
 import dataclasses
+from typing import Any
 
 from jaxtyping import Array
 
@@ -13,12 +14,12 @@ from timl_jax.ops.finish import finish
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Fused(Layer, layout="NHWC"):
-    """In one pass and in this order, any of: add the parameter `shift`, normalise, add a second input, ReLU, pool."""
+    """In one pass, in this order, any of: add the parameter `shift`, normalise, add a second input, activate, pool."""
 
     shift: bool = False
     norm: BatchNorm | None = None
     residual: bool = False
-    relu: bool = False
+    activation: str | None = None
     pool: Pool | None = None
 
     def shape(self, *shapes: Shape) -> Shape:
@@ -26,8 +27,9 @@ class Fused(Layer, layout="NHWC"):
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
         x, residual = inputs[0], inputs[1] if self.residual else None
+        steps: dict[str, Any] = {"residual": residual, "activation": self.activation, "pool": self.pool}
         if self.norm is None:
             offset = params["shift"].astype(x.dtype) if self.shift else None
-            return finish(x, offset=offset, residual=residual, relu=self.relu, pool=self.pool, in_place=True), state
+            return finish(x, offset=offset, **steps, in_place=True), state
         shift = params["shift"] if self.shift else 0
-        return normalize(self.norm, params, state, context, x, shift, residual=residual, relu=self.relu, pool=self.pool)
+        return normalize(self.norm, params, state, context, x, shift, **steps)

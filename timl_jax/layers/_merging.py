@@ -9,19 +9,21 @@ from jaxtyping import Array
 
 from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError
-from timl_jax.layers._contract import Arrays, Context, Layer
+from timl_jax.layers._arithmetic import broadcast
+from timl_jax.layers._contract import Arrays, Context, Layer, array_axis, checked_axis
+from timl_jax.layers._onnx import OnnxGraph
 
 
 class _Elementwise(Layer):
     def shape(self, *shapes: Shape) -> Shape:
-        if len(shapes) < 2 or len(set(shapes)) > 1:
-            raise ArgumentError(f"it takes two or more inputs of one shape, got {list(shapes)}")
-        return shapes[0]
+        if len(shapes) < 2:
+            raise ArgumentError(f"it takes two or more inputs, got {len(shapes)}")
+        return broadcast(shapes)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Add(_Elementwise, layout="NHWC"):
-    """The sum of its inputs, each times its coefficient if any are given."""
+    """The sum of its inputs, each times its coefficient if any are given. Axes of size 1 broadcast."""
 
     coefficients: Sequence[float] = ()
 
@@ -35,31 +37,70 @@ class Add(_Elementwise, layout="NHWC"):
             jnp.add, map(jnp.multiply, self.coefficients, inputs) if self.coefficients else inputs
         ), state
 
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        if tuple(self.coefficients) == (1, -1):
+            return graph.op("Sub", *inputs)
+        scaled = [x if c == 1 else graph.op("Mul", x, c) for x, c in zip(inputs, self.coefficients, strict=False)]
+        return _chain("Add", graph, scaled or inputs)
+
 
 @dataclasses.dataclass(frozen=True)
 class Multiply(_Elementwise, layout="NHWC"):
-    """The product of its inputs."""
+    """The product of its inputs. Axes of size 1 broadcast, so that (channels, 1, 1) gates an image."""
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
         return functools.reduce(jnp.multiply, inputs), state
 
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        return _chain("Mul", graph, inputs)
+
 
 @dataclasses.dataclass(frozen=True)
 class Maximum(_Elementwise, layout="NHWC"):
-    """The largest of its inputs."""
+    """The largest of its inputs. Axes of size 1 broadcast."""
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
         return functools.reduce(jnp.maximum, inputs), state
 
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        return _chain("Max", graph, inputs)
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Concat(Layer, layout="NHWC"):
-    """The channels of its inputs, one after another."""
+    """Its inputs one after another along an axis of each example, which by default is the channels."""
+
+    axis: int = 0
 
     def shape(self, *shapes: Shape) -> Shape:
-        if len({shape[1:] for shape in shapes}) > 1:
-            raise ArgumentError(f"its inputs may differ only in their channels, got {list(shapes)}")
-        return (sum(shape[0] for shape in shapes), *shapes[0][1:])
+        axis, first = checked_axis(self.axis, shapes[0]), shapes[0]
+        if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+            where = f"along axis {axis}" if axis else "in their channels"
+            raise ArgumentError(f"its inputs may differ only {where}, got {list(shapes)}")
+        return (*first[:axis], sum(shape[axis] for shape in shapes), *first[axis + 1 :])
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
-        return jnp.concatenate(inputs, -1), state
+        return jnp.concatenate(inputs, array_axis(self.axis, inputs[0])), state
+
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        return graph.op("Concat", *inputs, axis=self.axis + 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class MatMul(Layer):
+    """The matrix product of its two inputs, over their last two axes."""
+
+    def shape(self, *shapes: Shape) -> Shape:
+        if len(shapes) != 2 or min(map(len, shapes)) < 2 or shapes[0][-1] != shapes[1][-2]:
+            raise ArgumentError(f"it takes two inputs (..., rows, n) and (..., n, cols), got {list(shapes)}")
+        return (*broadcast([shape[:-2] for shape in shapes]), shapes[0][-2], shapes[1][-1])
+
+    def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
+        return jnp.matmul(*inputs, precision="highest"), state
+
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        return graph.op("MatMul", *inputs)
+
+
+def _chain(kind: str, graph: OnnxGraph, inputs: Sequence[str]) -> str:
+    return functools.reduce(functools.partial(graph.op, kind), inputs)

@@ -1,16 +1,21 @@
 """Normalisation layers."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from timl_jax import _checks
 from timl_jax._checks import Shape
-from timl_jax._windows import MAX_PADDING
+from timl_jax._errors import ArgumentError
+from timl_jax._windows import MAX_PADDING, Windows
 from timl_jax.layers._contract import Arrays, Context, Layer, Unary, image_size, only, per_channel
+from timl_jax.layers._onnx import OnnxGraph, geometry
+from timl_jax.ops.example_norms import group_norm, layer_norm
 from timl_jax.ops.finish import finish, finish_by_batch
 from timl_jax.ops.layout import NHWC
 from timl_jax.ops.lrn import Neighbours, normalized
@@ -41,14 +46,21 @@ class BatchNorm(Layer, layout="NHWC"):
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
         return normalize(self, params, state, context, inputs[0])
 
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        terms = *_scale_and_bias(params, len(state["mean"])), state["mean"], state["variance"]
+        return graph.op("BatchNormalization", inputs[0], *terms, epsilon=float(self.eps))
+
+
+def _scale_and_bias(params: Arrays, channels: int) -> tuple[Any, Any]:
+    return params.get("scale", np.ones(channels, np.float32)), params.get("bias", np.zeros(channels, np.float32))
+
 
 def normalize(
     layer: BatchNorm, params: Arrays, state: Arrays, context: Context, x: Array, shift: Any = 0, **steps: Any
 ) -> tuple[Array, Arrays]:
     """Normalise `x + shift`, which has one value a channel, and take any later `steps` of `finish` in the same pass."""
     wide = jnp.promote_types(x.dtype, jnp.float32)
-    scale = params["scale"].astype(wide) if layer.affine else jnp.ones(x.shape[-1], wide)
-    offset = params["bias"].astype(wide) if layer.affine else jnp.zeros(x.shape[-1], wide)
+    scale, offset = (jnp.asarray(each, wide) for each in _scale_and_bias(params, x.shape[-1]))
     if not context.train:
         gain = scale * lax.rsqrt(_checks.widened(state["variance"]) + layer.eps)
         return finish(
@@ -66,17 +78,81 @@ def normalize(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Scale(Unary, layout="NHWC"):
-    """Multiply each channel by its parameter `scale`, and add its `bias`."""
+    """Multiply each channel by its parameter `scale`, which is `start` at first, and add its `bias`."""
 
     bias: bool = True
+    start: float = 1.0
 
     def init(self, key: PRNGKeyArray, *shapes: Shape) -> tuple[Arrays, Arrays]:
         biases = {"bias": jnp.zeros(shapes[0][0], jnp.float32)} if self.bias else {}
-        return {"scale": jnp.ones(shapes[0][0], jnp.float32)} | biases, {}
+        return {"scale": jnp.full(shapes[0][0], self.start, jnp.float32)} | biases, {}
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
         y = inputs[0] * per_channel(params["scale"], inputs[0])
         return y + per_channel(params["bias"], y) if self.bias else y, state
+
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        y = graph.op("Mul", inputs[0], graph.per_channel(params["scale"]))
+        return graph.op("Add", y, graph.per_channel(params["bias"])) if self.bias else y
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _ExampleNorm(Layer):
+    eps: float = 1e-5
+    affine: bool = True
+
+    def shape(self, *shapes: Shape) -> Shape:
+        _checks.within("eps", self.eps, 0)
+        return only(shapes)
+
+    def init(self, key: PRNGKeyArray, *shapes: Shape) -> tuple[Arrays, Arrays]:
+        return Scale().init(key, *shapes) if self.affine else ({}, {})
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupNorm(_ExampleNorm, layout="NHWC"):
+    """Normalise each of `groups` groups of channels of each example. If `affine`, it has a `scale` and a `bias`."""
+
+    groups: int
+
+    def shape(self, *shapes: Shape) -> Shape:
+        if only(shapes)[0] % _checks.integer("groups", self.groups):
+            raise ArgumentError(f"groups={self.groups} must divide its {shapes[0][0]} channels")
+        return super().shape(*shapes)
+
+    def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
+        return group_norm(inputs[0], *_scale_and_bias(params, inputs[0].shape[-1]), self.groups, self.eps), state
+
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        shape, options = graph.shapes[0], {"epsilon": float(self.eps)}
+        if self.groups == shape[0] and len(shape) > 1:
+            return graph.op("InstanceNormalization", inputs[0], *_scale_and_bias(params, shape[0]), **options)
+        grouped = graph.reshape(inputs[0], [self.groups, math.prod(shape) // self.groups])
+        y = graph.reshape(
+            graph.op("InstanceNormalization", grouped, *_scale_and_bias({}, self.groups), **options), shape
+        )
+        return Scale().to_onnx(params, state, graph, y) if self.affine else y
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerNorm(_ExampleNorm, layout="NHWC"):
+    """Normalise the channels of each pixel, as in ConvNeXt. If `affine`, it has a `scale` and a `bias`."""
+
+    def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
+        return layer_norm(inputs[0], *_scale_and_bias(params, inputs[0].shape[-1]), self.eps), state
+
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        op, rank = graph.op, len(graph.shapes[0]) + 1
+        scale, bias = _scale_and_bias(params, graph.shapes[0][0])
+        # Runtimes know this pattern only along the last axis.
+        x = op("Transpose", inputs[0], perm=[0, *range(2, rank), 1]) if rank > 2 else inputs[0]
+        if graph.opset >= 17:
+            y = op("LayerNormalization", x, scale, bias, axis=-1, epsilon=float(self.eps))
+        else:
+            centred = op("Sub", x, graph.reduce("ReduceMean", x, [-1]))
+            variance = graph.reduce("ReduceMean", op("Pow", centred, 2), [-1])
+            y = op("Add", op("Mul", op("Div", centred, op("Sqrt", op("Add", variance, self.eps))), scale), bias)
+        return op("Transpose", y, perm=[0, rank - 1, *range(1, rank - 1)]) if rank > 2 else y
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,3 +175,18 @@ class LRN(Layer, layout="NHWC"):
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
         neighbours = Neighbours.of(self.size, self.within_channel, NHWC)
         return normalized(inputs[0], neighbours, self.alpha, self.beta, self.k), state
+
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        op, x, shape, size = graph.op, inputs[0], graph.shapes[0], self.size
+        if size % 2 and not self.within_channel and min(self.alpha, self.beta) > 0:
+            return op("LRN", x, size=size, alpha=float(self.alpha), beta=float(self.beta), bias=float(self.k))
+        # ONNX has no LRN within a channel, and ONNX Runtime none of even size; both are a pooling of squares.
+        sides, squares = ((size - 1) // 2, size // 2), op("Mul", x, x)
+        if self.within_channel:
+            windows = Windows.over(shape[1:], size, padding=(sides, sides))
+        else:
+            planes = (1, shape[0], math.prod(shape[1:]))
+            windows, squares = Windows.over(planes[1:], (size, 1), padding=(sides, 0)), graph.reshape(squares, planes)
+        mean = op("AveragePool", squares, count_include_pad=1, **geometry(windows))
+        mean = mean if self.within_channel else graph.reshape(mean, shape)
+        return op("Mul", x, op("Pow", op("Add", op("Mul", mean, self.alpha), self.k), -self.beta))

@@ -1,7 +1,9 @@
 """Pooling layers."""
 
 import dataclasses
+import math
 
+import numpy as np
 from jaxtyping import Array
 
 from timl_jax import _checks
@@ -9,7 +11,9 @@ from timl_jax._checks import IntOrPair, Shape
 from timl_jax._windows import Padding, Windows
 from timl_jax.kernels.pool import Pool
 from timl_jax.layers._contract import Arrays, Context, Layer, example_shape, image_size, only
+from timl_jax.layers._onnx import OnnxGraph, geometry
 from timl_jax.ops.pooling import pooled
+from timl_jax.ops.reductions import divisors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +46,9 @@ class MaxPool(_Pool):
     def pool(self, shape: Shape) -> Pool:
         return Pool("max", self.windows(shape))
 
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        return graph.op("MaxPool", inputs[0], **geometry(self.windows(graph.shapes[0])))
+
 
 @dataclasses.dataclass(frozen=True)
 class MeanPool(_Pool):
@@ -52,14 +59,29 @@ class MeanPool(_Pool):
     def pool(self, shape: Shape) -> Pool:
         return Pool("mean", self.windows(shape), self.count_padding)
 
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        windows = self.windows(graph.shapes[0])
+        counted = bool(self.count_padding) and any(slide.before or slide.after for slide in windows)
+        y = graph.op("AveragePool", inputs[0], count_include_pad=int(counted), **geometry(windows))
+        if not counted or all(slide.overhang <= slide.after for slide in windows):
+            return y
+        # The node counts the overhang as padding.
+        return graph.op("Mul", y, math.prod(windows.window) / np.outer(*(divisors(slide, True) for slide in windows)))
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class GlobalMeanPool(Layer, layout="NHWC"):
-    """The mean of each channel: from (channels, height, width) to (channels,)."""
+    """The mean of each channel: from (channels, height, width) to (channels,), or with `keepdims` (channels, 1, 1)."""
+
+    keepdims: bool = False
 
     def shape(self, *shapes: Shape) -> Shape:
         image_size(shape := only(shapes))
-        return shape[:1]
+        return (shape[0], 1, 1) if self.keepdims else shape[:1]
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
-        return _checks.widened(inputs[0]).mean((1, 2)).astype(inputs[0].dtype), state
+        return _checks.widened(inputs[0]).mean((1, 2), keepdims=bool(self.keepdims)).astype(inputs[0].dtype), state
+
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        y = graph.op("GlobalAveragePool", inputs[0])
+        return y if self.keepdims else graph.op("Flatten", y)

@@ -11,7 +11,8 @@ from timl_jax._checks import IntOrPair, Shape
 from timl_jax._errors import ArgumentError
 from timl_jax._windows import Padding, Windows
 from timl_jax.init import Initializer
-from timl_jax.layers._contract import Arrays, Context, Layer, example_shape, image_size, only, per_channel
+from timl_jax.layers._contract import Arrays, Context, Layer, checked_axis, example_shape, image_size, only, per_channel
+from timl_jax.layers._onnx import OnnxGraph, geometry
 from timl_jax.ops.conv.primitive import convolve
 from timl_jax.ops.conv.problem import Problem
 from timl_jax.ops.layout import channels_first, channels_last
@@ -32,6 +33,9 @@ class _Weighted(Layer):
 
     def _biased(self, params: Arrays, y: Array) -> Array:
         return y + per_channel(params["bias"], y) if self.bias else y
+
+    def _weights(self, params: Arrays) -> list[Array]:
+        return [params["weight"], params["bias"]] if self.bias else [params["weight"]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +64,11 @@ class _Convolution(_Weighted):
         problem = self.problem(shapes[0])
         return math.prod(problem.shapes["w"] + problem.windows.out)
 
+    def _node(self, kind: str, params: Arrays, graph: OnnxGraph, x: str, **options: object) -> str:
+        windows = self.problem(graph.shapes[0]).windows
+        options |= geometry(windows) | {"dilations": [slide.dilation for slide in windows], "group": self.groups}
+        return graph.op(kind, x, *self._weights(params), **options)
+
 
 @dataclasses.dataclass(frozen=True)
 class Conv(_Convolution, layout="NHWC"):
@@ -77,6 +86,9 @@ class Conv(_Convolution, layout="NHWC"):
         x, weight = inputs[0], params["weight"].astype(inputs[0].dtype)
         problem = self.problem(example_shape(x))
         return self._biased(params, convolve(x, weight, result="y", problem=problem, method=context.conv_method)), state
+
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        return self._node("Conv", params, graph, inputs[0])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +111,10 @@ class ConvTranspose(_Convolution, layout="NHWC"):
         problem = self.problem(example_shape(y))
         return self._biased(params, convolve(weight, y, result="x", problem=problem, method=context.conv_method)), state
 
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        extra = [max(slide.after - slide.overhang, 0) for slide in self.problem(graph.shapes[0]).windows]
+        return self._node("ConvTranspose", params, graph, inputs[0], output_padding=extra)
+
 
 @dataclasses.dataclass(frozen=True)
 class Dense(_Weighted, layout="NHWC"):
@@ -114,9 +130,7 @@ class Dense(_Weighted, layout="NHWC"):
 
     def shape(self, *shapes: Shape) -> Shape:
         shape = only(shapes)
-        if _checks.integer("axis", self.axis, 0) >= len(shape):
-            raise ArgumentError(f"axis {self.axis} is not an axis of its input {shape}")
-        return (*shape[: self.axis], _checks.integer("features", self.features))
+        return (*shape[: checked_axis(self.axis, shape)], _checks.integer("features", self.features))
 
     def init(self, key: PRNGKeyArray, *shapes: Shape) -> tuple[Arrays, Arrays]:
         return self._draw(key, (self.features, math.prod(shapes[0][self.axis :])), self.features)
@@ -128,6 +142,13 @@ class Dense(_Weighted, layout="NHWC"):
         problem = Problem(Windows.over((1, 1), 1), weight.shape[1], self.features)
         y = convolve(pixels, weight[..., None, None], result="y", problem=problem, method="dense")
         return channels_last(self._biased(params, y[..., 0, 0, :])), state
+
+    def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
+        x, shape = inputs[0], graph.shapes[0]
+        if self.axis == 0:
+            return graph.op("Gemm", x if len(shape) == 1 else graph.op("Flatten", x), *self._weights(params), transB=1)
+        y = graph.op("MatMul", graph.reshape(x, [*shape[: self.axis], params["weight"].shape[1]]), params["weight"].T)
+        return graph.op("Add", y, params["bias"]) if self.bias else y
 
     def multiply_adds(self, *shapes: Shape) -> int:
         return self.features * math.prod(shapes[0])

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError, FileError, FormatError
 from timl_jax._files import PathLike
-from timl_jax.data import read_image
+from timl_jax.data import Transform, read_image
 from timl_jax.data._images import check_channels
-from timl_jax.data._pixels import PixelRange
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,24 +20,25 @@ class ImageFiles:
     """
 
     paths: Sequence[PathLike]
-    shape: Shape
-    pixels: PixelRange
+    channels: int
+    transform: Transform
     failures: dict[int, FileError] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.paths:
-            check_channels(self.shape[0])
+            check_channels(self.channels)
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        depth, wanted = self.pixels.file_depth, range(len(self))[rows]
-        images = np.zeros((len(wanted), *self.shape), f"uint{depth}" if depth else np.float32)
+        pixels, framing = self.transform.pixels, self.transform.framing
+        depth, wanted = pixels.file_depth, range(len(self))[rows]
+        images = np.zeros((len(wanted), self.channels, *framing.size), f"uint{depth}" if depth else np.float32)
         for place, row in enumerate(wanted):
             try:
-                image = read_image(self.paths[row], size=self.shape[1:], channels=self.shape[0], depth=depth)
-                self.pixels.check(image := self.pixels.from_files(image), files=True)
+                image = read_image(self.paths[row], size=framing, channels=self.channels, depth=depth)
+                pixels.check(image := pixels.from_files(image), files=True)
                 images[place] = image
             except FileError as error:
                 self.failures[row] = error.with_traceback(None)

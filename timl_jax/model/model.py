@@ -20,7 +20,7 @@ from timl_jax.data import Dataset, Transform
 from timl_jax.data._classes import checked_names, confirm_order, for_unnamed_outputs
 from timl_jax.data._dataset import as_array
 from timl_jax.data._images import refuse_unreadable
-from timl_jax.layers import Conv, ConvTranspose, Dense, Layer
+from timl_jax.layers import Conv, ConvTranspose, Crop, Dense, Layer, Resize
 from timl_jax.layers._contract import Arrays
 from timl_jax.model.evaluation import Evaluation
 from timl_jax.model.heads import Heads, task_for_targets, unsaid_task
@@ -214,7 +214,7 @@ def _rewidened(layers: Mapping[str, Layer], head: str, outputs: int) -> Layer:
     """Give the last weighted layer before a head, with another number of outputs."""
     layer = layers[head]
     while not isinstance(layer, Dense | Conv | ConvTranspose):
-        if len(layer.inputs) > 1 or layer.inputs[0] not in layers:
+        if (len(layer.inputs) > 1 and not isinstance(layer, Resize | Crop)) or layer.inputs[0] not in layers:
             raise ArgumentError(f"no single Dense or Conv layer leads to {head!r}, so none can be replaced")
         layer = layers[layer.inputs[0]]
     width: Any = {"features" if isinstance(layer, Dense) else "filters": outputs}
@@ -244,7 +244,7 @@ def predict_files(
     model: Model, paths: Sequence[PathLike], batch_size: int | None = None
 ) -> tuple[Any, dict[int, FileError]]:
     """Give a result for every file and, by row, the errors of those that cannot be read, whose results mean nothing."""
-    files = ImageFiles(paths, model.raw_shape, model.transform.pixels)
+    files = ImageFiles(paths, model.raw_shape[0], model.transform)
     return _predict_all(model, files, batch_size), dict(sorted(files.failures.items()))
 
 

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -17,7 +18,7 @@ from timl_jax._checks import Shape
 from timl_jax._display import listing
 from timl_jax._errors import ArgumentError, DTypeError
 from timl_jax._tasks import is_vector
-from timl_jax.layers import Dropout, Flatten, Layer, Linear, Reshape
+from timl_jax.layers import Affine, Dropout, Flatten, Layer, Linear, Power, Reshape
 from timl_jax.layers._contract import Arrays
 from timl_jax.ops._operator import freeze
 from timl_jax.ops.conv.choose import METHODS, Method
@@ -55,6 +56,12 @@ class Graph:
     def output_shape(self) -> Shape:
         """One example's shape at the last head."""
         return self.shapes[self.heads[-1]]
+
+    @property
+    def rescales_input(self) -> bool:
+        """Whether some fixed arithmetic comes before the first layer with weights, as a net's own preprocessing."""
+        early = itertools.takewhile(lambda layer: layer.name not in self.weight_shapes[0], self.layers)
+        return any(isinstance(layer, Affine | Power) for layer in early)
 
     def leading_to(self, head: str) -> list[Layer]:
         """List a head and the layers straight before it: each is the only input of the one before in the list."""
@@ -155,14 +162,15 @@ def _check_class(layer: Layer) -> None:
 
 def infer_shapes(input_shape: Shape, layers: Sequence[Layer]) -> dict[str, Shape]:
     """Give one example's shape at the input and after each layer."""
-    shapes = {INPUT: _bounded(input_shape)}
+    shapes = {INPUT: bounded(input_shape)}
     for layer in layers:
         with blaming(layer):
-            shapes[layer.name] = _bounded(tuple(layer.shape(*(shapes[source] for source in layer.inputs))))
+            shapes[layer.name] = bounded(tuple(layer.shape(*(shapes[source] for source in layer.inputs))))
     return shapes
 
 
-def _bounded(shape: Shape) -> Shape:
+def bounded(shape: Shape) -> Shape:
+    """Return one example's shape, if it is within the limit."""
     if math.prod(shape) > MAX_VALUES:
         raise ArgumentError(f"one example would have the shape {shape}, past the limit of {MAX_VALUES:,} values")
     return shape

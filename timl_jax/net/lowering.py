@@ -5,15 +5,23 @@ import dataclasses
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeGuard, TypeVar
 
+from timl_jax import layers as L
 from timl_jax._checks import Shape
-from timl_jax.layers import Add, BatchNorm, Conv, ConvTranspose, Layer, MaxPool, MeanPool, Relu
+from timl_jax.layers import Layer
 from timl_jax.layers._contract import Arrays
 from timl_jax.layers._fused import Fused
 from timl_jax.ops.reductions import passes
 
 Kind = TypeVar("Kind")
 
-_ORDER = ("shift", "norm", "residual", "relu", "pool")
+_ORDER = ("shift", "norm", "residual", "activation", "pool")
+_ACTIVATIONS: dict[Layer, str] = {
+    L.Relu(): "relu",
+    L.Relu6(): "relu6",
+    L.Silu(): "silu",
+    L.HardSwish(): "hard_swish",
+    L.Gelu(): "gelu",
+}
 
 
 class Step(NamedTuple):
@@ -34,7 +42,7 @@ def split_biases(steps: Sequence[Step]) -> Iterator[Step]:
     """Take the bias out of each convolution, so that it can join what follows."""
     names = {step.layer.name for step in steps}
     for layer, params, owner in steps:
-        if _is_exactly(layer, Conv, ConvTranspose) and layer.bias:
+        if _is_exactly(layer, L.Conv, L.ConvTranspose) and layer.bias:
             name = layer.name
             while name in names:
                 name += "'"
@@ -65,8 +73,12 @@ def _join(first: Step, second: Step, shapes: Mapping[str, Shape]) -> Step | None
     if before is None or after is None:
         return None
     done, (stage,) = [name for name in _ORDER if getattr(before, name)], [n for n in _ORDER if getattr(after, n)]
-    commutes = stage == "relu" and before.pool is not None and before.pool.kind == "max"
+    pool, activation = before.pool or after.pool, before.activation or after.activation
+    maximum = pool is not None and pool.kind == "max"
+    commutes = maximum and after.activation == "relu"
     if stage == "shift" or not (commutes or _ORDER.index(done[-1]) < _ORDER.index(stage)):
+        return None
+    if maximum and activation not in (None, "relu"):
         return None
     inputs = (*before.inputs, *(source for source in after.inputs if source != before.name))
     layer = dataclasses.replace(before, name=after.name, inputs=inputs, **{stage: getattr(after, stage)})
@@ -78,14 +90,16 @@ def _as_fused(layer: Layer, shapes: Mapping[str, Shape]) -> Fused | None:
     fused = Fused(name=layer.name, inputs=layer.inputs)
     if isinstance(layer, Fused):
         return layer
-    if _is_exactly(layer, BatchNorm):
+    if _is_exactly(layer, L.BatchNorm):
         return dataclasses.replace(fused, norm=layer)
-    if _is_exactly(layer, Add) and len(layer.inputs) == 2 and not layer.coefficients:
-        return dataclasses.replace(fused, residual=True)
-    if _is_exactly(layer, MaxPool, MeanPool):
+    if _is_exactly(layer, L.Add) and len(layer.inputs) == 2 and not layer.coefficients:
+        alike = shapes[layer.inputs[0]] == shapes[layer.inputs[1]]
+        return dataclasses.replace(fused, residual=True) if alike else None
+    if _is_exactly(layer, L.MaxPool, L.MeanPool):
         pool = layer.pool(shapes[layer.inputs[0]])
         return dataclasses.replace(fused, pool=pool) if len(passes(pool.windows)) == 1 else None
-    return dataclasses.replace(fused, relu=True) if _is_exactly(layer, Relu) else None
+    activation = _ACTIVATIONS.get(dataclasses.replace(layer, name="", inputs=()))
+    return dataclasses.replace(fused, activation=activation) if activation else None
 
 
 def _is_exactly(layer: Layer, *kinds: type[Kind]) -> TypeGuard[Kind]:

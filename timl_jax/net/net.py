@@ -4,7 +4,7 @@ import dataclasses
 import fnmatch
 import functools
 import json
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from jax.typing import DTypeLike
@@ -46,6 +46,18 @@ class Net(Graph):
         names = set(self.endings(kind).values())
         layers = [Linear(name=each.name, inputs=each.inputs) if each.name in names else each for each in self.layers]
         return dataclasses.replace(self, layers=layers) if names else self
+
+    def with_input_shape(self, shape: Sequence[int]) -> "Net":
+        """Give the same layers on images of another (channels, height, width), or (height, width).
+
+        It takes the same weights, unless a `Dense` layer reads a whole image or the channels differ.
+
+        >>> from timl_jax import layers as L
+        >>> Net((3, 32, 32), [L.Conv(8, 5)]).with_input_shape((50, 70))
+        Net(3x50x70 -> 8x46x66, 1 layers)
+        """
+        sides = isinstance(shape, Sequence) and len(shape) == 2 and len(self.input_shape) == 3
+        return dataclasses.replace(self, input_shape=(self.input_shape[0], *shape) if sides else shape)
 
     def matching(self, patterns: str | Collection[str]) -> frozenset[str]:
         """Give the layer names that match some names or shell patterns, each of which must match."""

@@ -9,24 +9,13 @@ import jax.numpy as jnp
 from timl_jax import _checks
 from timl_jax import layers as L
 from timl_jax._display import Table, dimensions
+from timl_jax.layers._activations import Pointwise
 from timl_jax.net import graph
 from timl_jax.net.call import Options, call
 from timl_jax.ops.layout import channels_last
 
 # The layers whose output takes the place of their input, as in Caffe's nets.
-_IN_PLACE = (
-    L.Relu,
-    L.LeakyRelu,
-    L.PRelu,
-    L.NoisyRelu,
-    L.Sigmoid,
-    L.Tanh,
-    L.Softplus,
-    L.Linear,
-    L.Dropout,
-    L.BatchNorm,
-    L.Scale,
-)
+_IN_PLACE = (Pointwise, L.PRelu, L.NoisyRelu, L.Dropout, L.BatchNorm, L.Scale)
 
 
 class Memory(NamedTuple):

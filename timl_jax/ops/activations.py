@@ -1,5 +1,8 @@
 """TIML's seven activations and its three derivatives. Each derivative takes the pre-activation."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
@@ -12,6 +15,15 @@ from timl_jax.ops.layout import Layout, class_axis
 relu = jax.nn.relu
 softplus = jax.nn.softplus
 tanh = jnp.tanh
+
+# The activations that `finish` can apply in the same pass as its other steps.
+FUSIBLE: dict[str, Callable[[Array], Array]] = {
+    "relu": relu,
+    "relu6": jax.nn.relu6,
+    "silu": jax.nn.silu,
+    "hard_swish": jax.nn.hard_swish,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+}
 
 
 @operator()

@@ -1,4 +1,4 @@
-"""The steps that follow a convolution, as one operation: `pool(relu((x - mean) · gain + offset + residual))`.
+"""The steps that follow a convolution, as one operation: `pool(act((x - mean) · gain + offset + residual))`.
 
 Arrays have the channels last, and go by the names that `kernels.finish.Finish` gives them.
 """
@@ -17,6 +17,7 @@ from timl_jax.kernels.finish import Finish
 from timl_jax.kernels.kernel import Kernel, Target
 from timl_jax.kernels.pool import Pool
 from timl_jax.ops import native, reductions
+from timl_jax.ops.activations import FUSIBLE
 from timl_jax.ops.affine import affine
 from timl_jax.ops.fusion import stored
 from timl_jax.ops.layout import Axes, along
@@ -34,13 +35,18 @@ class Normalized(NamedTuple):
 
 
 def finish(
-    x: jax.Array, *, relu: bool = False, pool: Pool | None = None, in_place: bool = False, **terms: jax.Array | None
+    x: jax.Array,
+    *,
+    activation: str | None = None,
+    pool: Pool | None = None,
+    in_place: bool = False,
+    **terms: jax.Array | None,
 ) -> jax.Array:
     """Apply the steps. `terms` may be `mean` with `gain`, `offset` and `residual`.
 
     `in_place` says that nothing else reads `x`. It changes no result, only which memory is used.
     """
-    steps, arrays = Finish(x.shape, relu, pool, in_place), _given(x=x, **terms)
+    steps, arrays = Finish(x.shape, activation, pool, in_place), _given(x=x, **terms)
     return _fixed(steps, arrays) if native.takes(*arrays.values()) else _forward(steps, arrays)["y"]
 
 
@@ -53,16 +59,16 @@ def finish_by_batch(
     mask: jax.Array | None,
     axis_name: Hashable | None,
     residual: jax.Array | None = None,
-    relu: bool = False,
+    activation: str | None = None,
     pool: Pool | None = None,
 ) -> Normalized:
     """Apply the steps with the batch's own mean, and a gain of `scale / sqrt(variance + eps)`."""
     population, arrays = Population(x.ndim - 1, axis_name), _given(x=x, offset=offset, residual=residual)
     if native.takes(scale, mask, *arrays.values()):
-        return _by_batch(Finish(x.shape, relu, pool), population, eps, arrays, scale, mask)
+        return _by_batch(Finish(x.shape, activation, pool), population, eps, arrays, scale, mask)
     mean, variance = moments(_checks.widened(x := stored(x)), mask, population)
     terms = arrays | {"x": x, "mean": mean, "gain": stored(_gain(scale, variance, eps))}
-    return Normalized(_forward(Finish(x.shape, relu, pool), terms)["y"], mean, variance)
+    return Normalized(_forward(Finish(x.shape, activation, pool), terms)["y"], mean, variance)
 
 
 def _given(**arrays: jax.Array | None) -> Named:
@@ -110,9 +116,13 @@ def _saved(steps: Finish, arrays: Named, found: Named) -> Named:
     scaled = {name: arrays[name] for name in ("x", "mean", "gain")} if "gain" in arrays else {}
     if "winner" in found:  # it also tells where the ReLU stops
         return scaled | {"winner": found["winner"]}
-    if not steps.relu:
+    if not steps.activation:
         return scaled
-    return arrays if scaled or steps.pool else {"x": found["y"]}
+    return {"x": found["y"]} if _needs_only_y(steps, arrays) else arrays
+
+
+def _needs_only_y(steps: Finish, arrays: Named) -> bool:
+    return steps.activation in (None, "relu", "relu6") and "gain" not in arrays and not steps.pool
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -125,8 +135,8 @@ def _fixed_jvp(steps: Finish, primals: Any, tangents: Any) -> tuple[jax.Array, j
     arrays, moves = primals[0], dict(tangents[0])
     if "mean" in moves:
         moves["offset"] = moves.get("offset", 0) - moves.pop("mean") * arrays["gain"]
-    # The gain's gradient needs x.
-    found = _run(dataclasses.replace(steps, in_place=False) if "gain" in arrays else steps, arrays, differentiated=True)
+    in_place = steps.in_place and _needs_only_y(steps, arrays)
+    found = _run(dataclasses.replace(steps, in_place=in_place), arrays, differentiated=True)
     return found["y"], _push(steps, _saved(steps, arrays, found), moves)[0]
 
 
@@ -166,7 +176,7 @@ def _each(values: jax.Array, x: jax.Array) -> jax.Array:
     return along(values, x.ndim - 1, x.ndim)
 
 
-def _before_relu(x: jax.Array, arrays: Named) -> jax.Array:
+def _preactivation(x: jax.Array, arrays: Named) -> jax.Array:
     if "gain" in arrays:
         terms = arrays["mean"], arrays["gain"], arrays.get("offset", jnp.zeros_like(arrays["gain"]))
         x = affine(_checks.widened(x), *(_each(_checks.widened(each), x) for each in terms)).astype(x.dtype)
@@ -177,19 +187,19 @@ def _before_relu(x: jax.Array, arrays: Named) -> jax.Array:
 
 def _forward(steps: Finish, arrays: Named, with_winner: bool = False) -> Named:
     x, pool = arrays["x"], steps.pool
-    relu = jax.nn.relu if steps.relu else lambda x: x
+    activated = FUSIBLE[steps.activation] if steps.activation else lambda x: x
     if pool is None:
-        return {"y": relu(_before_relu(x, arrays))}
+        return {"y": activated(_preactivation(x, arrays))}
     axes = Axes.of(x, "NHWC")
     if pool.kind == "mean":
-        return {"y": reductions.means(relu(_before_relu(x, arrays)), pool.windows, axes, pool.count_padding)}
+        return {"y": reductions.means(activated(_preactivation(x, arrays)), pool.windows, axes, pool.count_padding)}
     # What commutes with the maximum comes after it, where there are fewer values.
     before, after = (arrays, {}) if {"gain", "residual"} & set(arrays) else ({}, arrays)
-    maxima = reductions.maxima(x := _before_relu(x, before), pool.windows, axes)
-    found = {"y": relu(_before_relu(maxima, after))}
+    maxima = reductions.maxima(x := _preactivation(x, before), pool.windows, axes)
+    found = {"y": activated(_preactivation(maxima, after))}
     if with_winner:
         winner = reductions.winners(stored(x), stored(maxima), pool.windows, axes)
-        found["winner"] = jnp.where(found["y"] > 0, winner, -1) if steps.relu else winner
+        found["winner"] = jnp.where(found["y"] > 0, winner, -1) if steps.activation else winner
     return found
 
 
@@ -200,7 +210,9 @@ def _backward(steps: Finish, arrays: Named) -> Named:
         g = reductions.undo_maxima(g, arrays["winner"], pool.windows, Axes.of(g, "NHWC"))
     else:
         g = reductions.undo_means(g, pool.windows, Axes.of(g, "NHWC"), pool.count_padding) if pool else g
-        g = summed = jnp.where(_before_relu(arrays["x"], arrays) > 0, g, 0) if steps.relu else g
+        if steps.activation:
+            (g,) = jax.vjp(FUSIBLE[steps.activation], _preactivation(arrays["x"], arrays))[1](g)
+        summed = g
     found = {"d_x": g, "d_residual": g, "d_offset": summed.sum(range(g.ndim - 1))}
     if "gain" in arrays:
         centred = arrays["x"] - _each(arrays["mean"], g)

@@ -91,7 +91,9 @@ def _training_transform(model: Model, sample: np.ndarray, asked: Transform | Non
         changes = {name: value for name, value in asked.to_dict().items() if value != getattr(Transform(), name)}
         transform = dataclasses.replace(model.transform.for_depth_of(sample), **changes)
     else:
-        transform = _measured(asked or Transform(), model.net, sample)
+        transform = measured(asked or Transform(), model.net, sample)
+    if transform.size == sample.shape[2:]:  # the model is to read files as `data.load` read these
+        transform = dataclasses.replace(transform, crop_fraction=1.0, interpolation=None)
     if transform.pixels == PixelRange():
         white, bounds = PixelRange.of(sample)
         return dataclasses.replace(transform, pixel_max=white, pixel_range=bounds)
@@ -102,7 +104,7 @@ def _normalises(transform: Transform) -> bool:
     return transform.mean is not None or transform.scale is not None
 
 
-def _measured(transform: Transform, net: Net, sample: np.ndarray) -> Transform:
+def measured(transform: Transform, net: Net, sample: np.ndarray) -> Transform:
     """Fill in the sizes and, unless it has its own, the normalisation."""
     size = tuple(net.input_shape[1:])
     crops = transform.crop != "center" or transform.crop_size is not None

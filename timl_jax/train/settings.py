@@ -146,7 +146,10 @@ class Settings:
             changed.append("training data")
         saved, fields = file.header["transform"], self._transform.to_dict()
         fields = {name: fields[name] for name in saved if name != "pixel_range"} | {"pixel_max": saved["pixel_max"]}
-        if zlib.crc32(repr(fields).encode()) != run["settings"]["transform's checksum"]:
+        if (
+            not self._transform.framing.is_plain
+            or zlib.crc32(repr(fields).encode()) != run["settings"]["transform's checksum"]
+        ):
             changed.append("transform")
         return changed
 

@@ -1,29 +1,12 @@
-"""Ready-made nets. Each function takes `input_shape` and `num_classes`, and returns a `Net` that gives logits."""
+"""Small nets to train from scratch, Caffe's examples, and a U-Net."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, overload
+from collections.abc import Sequence
 
 from timl_jax import init
 from timl_jax import layers as L
-from timl_jax._files import PathLike
-from timl_jax.interop._torch import load_imagenet_weights
-from timl_jax.model.model import Model
 from timl_jax.net.net import Net
 
-__all__ = [
-    "alexnet",
-    "cifar10_full",
-    "cifar10_quick",
-    "lenet",
-    "resnet9",
-    "resnet18",
-    "resnet50",
-    "separable",
-    "small",
-    "vgg",
-]
-
-_MNIST, _CIFAR, _IMAGENET = (1, 28, 28), (3, 32, 32), (3, 224, 224)
+_MNIST, _CIFAR = (1, 28, 28), (3, 32, 32)
 
 
 def small(input_shape: Sequence[int] = _MNIST, num_classes: int = 10) -> Net:
@@ -137,73 +120,23 @@ def resnet9(input_shape: Sequence[int] = _CIFAR, num_classes: int = 10) -> Net:
     return Net(input_shape, [*layers, L.GlobalMeanPool(), L.Dense(num_classes)])
 
 
-@overload
-def resnet18(input_shape: Sequence[int] = ..., num_classes: int = ...) -> Net: ...
-@overload
-def resnet18(input_shape: Sequence[int] = ..., num_classes: int = ..., *, weights: PathLike) -> Model: ...
-def resnet18(input_shape: Sequence[int] = _IMAGENET, num_classes: int = 1000, *, weights: Any = None) -> Any:
-    """Build ResNet-18, with torchvision's layer names.
+def unet(input_shape: Sequence[int] = (3, 128, 128), num_classes: int = 2) -> Net:
+    """Build a U-Net of four levels, which scores each pixel of an image of any size."""
 
-    With `weights`, a safetensors file under torchvision's or timm's names, it returns a `Model` that has the
-    ImageNet transform. If the file has another number of classes, the head is new.
-    """
-    net = _resnet(input_shape, num_classes, (2, 2, 2, 2), bottleneck=False)
-    return net if weights is None else load_imagenet_weights(net, weights)
+    def level(filters: int, name: str) -> list[L.Layer]:
+        return [*_conv_norm_relu(filters), *_conv_norm_relu(filters)[:-1], L.Relu(name=name)]
 
-
-@overload
-def resnet50(input_shape: Sequence[int] = ..., num_classes: int = ...) -> Net: ...
-@overload
-def resnet50(input_shape: Sequence[int] = ..., num_classes: int = ..., *, weights: PathLike) -> Model: ...
-def resnet50(input_shape: Sequence[int] = _IMAGENET, num_classes: int = 1000, *, weights: Any = None) -> Any:
-    """Build ResNet-50, with the stride on the 3x3 convolution. `weights` is as for `resnet18`."""
-    net = _resnet(input_shape, num_classes, (3, 4, 6, 3), bottleneck=True)
-    return net if weights is None else load_imagenet_weights(net, weights)
-
-
-def _resnet(input_shape: Sequence[int], num_classes: int, depths: Sequence[int], bottleneck: bool) -> Net:
-    layers: list[L.Layer] = [
-        L.Conv(64, 7, stride=2, padding=3, bias=False, name="conv1"),
-        L.BatchNorm(name="bn1"),
-        L.Relu(name="relu"),
-        L.MaxPool(3, stride=2, padding=1, ceil_mode=False, name="maxpool"),
-    ]
-    channels = 64
-    for stage, depth in enumerate(depths):
-        for block in range(depth):
-            width, stride = 64 << stage, 2 if stage and not block else 1
-            convs = (
-                [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
-                if bottleneck
-                else [(width, 3, stride), (width, 3, 1)]
-            )
-            layers += _residual_block(f"layer{stage + 1}.{block}", layers[-1].name, channels, stride, convs)
-            channels = convs[-1][0]
-    return Net(input_shape, [*layers, L.GlobalMeanPool(name="avgpool"), L.Dense(num_classes, name="fc")])
-
-
-def _residual_block(
-    name: str, source: str, channels: int, stride: int, convs: Sequence[tuple[int, int, int]]
-) -> list[L.Layer]:
-    layers: list[L.Layer] = []
-    for number, (filters, window, step) in enumerate(convs, 1):
-        layers += [
-            L.Conv(filters, window, stride=step, padding=window // 2, bias=False, name=f"{name}.conv{number}"),
-            L.BatchNorm(name=f"{name}.bn{number}"),
-            L.Relu(name=f"{name}.relu{number}"),
-        ]
-    layers.pop()
-    branch = layers[-1].name
-    if stride != 1 or channels != filters:
-        layers.append(L.Conv(filters, 1, stride=stride, bias=False, name=f"{name}.downsample.0", inputs=source))
-        layers.append(L.BatchNorm(name=f"{name}.downsample.1"))
-        source = layers[-1].name
-    return [*layers, L.Add(name=f"{name}.add", inputs=[branch, source]), L.Relu(name=name)]
+    layers = level(32, "down0")
+    for depth in (1, 2, 3):
+        layers += [L.MaxPool(2), *level(32 << depth, f"down{depth}")]
+    for depth in (2, 1, 0):
+        # Narrowing the channels before the resizing saves three quarters of that work.
+        layers += [*_conv_norm_relu(32 << depth, 1)[:-1], L.Relu(name=f"up{depth}.narrow")]
+        layers += [L.Resize(method="bilinear", name=f"up{depth}.resize", inputs=[layers[-1].name, f"down{depth}"])]
+        layers += [L.Concat(inputs=[f"down{depth}", layers[-1].name]), *level(32 << depth, f"up{depth}")]
+    return Net(input_shape, [*layers, L.Conv(num_classes, 1, weight_init=init.xavier(), name="head")])
 
 
 def _conv_norm_relu(filters: int, window: int = 3, *, stride: int = 1, groups: int = 1) -> list[L.Layer]:
     conv = L.Conv(filters, window, stride=stride, padding=window // 2, groups=groups, bias=False)
     return [conv, L.BatchNorm(), L.Relu()]
-
-
-BY_NAME: dict[str, Callable[..., Any]] = {name: globals()[name] for name in __all__}

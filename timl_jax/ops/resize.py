@@ -1,0 +1,118 @@
+"""Nearest and bilinear resizing of NHWC images."""
+
+import dataclasses
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from timl_jax import _checks
+from timl_jax._windows import places_by_key
+from timl_jax.kernels import resample
+from timl_jax.kernels.kernel import Kernel, Target
+from timl_jax.kernels.resample import Taps
+from timl_jax.ops import native
+from timl_jax.ops.layout import along
+from timl_jax.ops.taps import reduce_rows, take
+
+Method = Literal["nearest", "bilinear"]
+Alignment = Literal["centers", "corners", "origin"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stretch:
+    """An axis of `size` pixels, scaled by `factor` and sampled at `count` places."""
+
+    size: int
+    count: int
+    factor: float
+    method: Method
+    alignment: Alignment
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Where each output lies among the input's pixels."""
+        places = np.arange(self.count)
+        if self.alignment == "corners":
+            return places * (self.size - 1) / max(self.count - 1, 1)
+        return places / self.factor if self.alignment == "origin" else (places + 0.5) / self.factor - 0.5
+
+    @property
+    def _edges(self) -> np.ndarray:
+        """The positions, moved so that rounding down gives the nearest pixel."""
+        return self.positions + (0 if self.alignment == "origin" else 0.5)
+
+    @property
+    def has_ties(self) -> bool:
+        """Whether the nearest pixel of some output depends on how a program rounds."""
+        if self.factor % 1 == 0 and self.alignment != "corners":
+            return False
+        if np.log2(self.factor) % 1 == 0 and self.alignment == "origin":
+            return False
+        return bool((np.abs(self._edges - np.rint(self._edges)) < 1e-3)[self._edges > 0].any())
+
+    @property
+    def taps(self) -> Taps:
+        """The pixels that each output reads, and their weights."""
+        if self.method == "nearest":
+            pixels = np.minimum(self._edges + 1e-7, self.size - 1).astype(int)
+            return Taps(pixels[None], np.ones((1, self.count)))
+        positions = self.positions.clip(0, self.size - 1)
+        first, share = positions.astype(int), positions % 1
+        return Taps(np.stack([first, np.minimum(first + 1, self.size - 1)]), np.stack([1 - share, share]))
+
+    @property
+    def readers(self) -> Taps:
+        """The outputs that read each pixel, and their weights."""
+        pixels, weights = self.taps
+        taps, outputs = np.nonzero(weights)
+        places = places_by_key(pixels[taps, outputs], self.size)
+        return Taps(np.append(outputs, 0)[places], np.append(weights[taps, outputs], 0)[places])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Resample:
+    """The resizing of a batch or, if `backward`, its adjoint."""
+
+    batch: int
+    channels: int
+    rows: Stretch
+    cols: Stretch
+    backward: bool = False
+
+    @property
+    def _tables(self) -> list[Taps]:
+        return [each.readers if self.backward else each.taps for each in (self.rows, self.cols)]
+
+    def plain(self, x: jax.Array) -> list[jax.Array]:
+        def weighted(x: jax.Array, axis: int, pixels: Any, weights: Any) -> jax.Array:
+            weights = along(weights, axis, 4).astype(x.dtype)
+            return jnp.where(weights > 0, take(x, pixels, axis) * weights, 0)
+
+        y = _checks.widened(x)
+        for axis, table in enumerate(self._tables, 1):
+            y = reduce_rows(functools.partial(weighted, y, axis), jnp.add, *table)
+        return [y.astype(x.dtype)]
+
+    def kernel(self, target: Target) -> Kernel:
+        size = [each.count if self.backward else each.size for each in (self.rows, self.cols)]
+        rows, cols = self._tables
+        return resample.kernel((self.batch, *size, self.channels), rows, cols, target)
+
+
+def resize(x: jax.Array, rows: Stretch, cols: Stretch) -> jax.Array:
+    """Resize a batch of images."""
+    return _resample(_Resample(len(x), x.shape[-1], rows, cols), x)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _resample(operation: _Resample, x: jax.Array) -> jax.Array:
+    return (native.run(operation, x) if native.takes(x) else operation.plain(x))[0]
+
+
+@_resample.defjvp
+def _resample_jvp(operation: _Resample, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    backward, y = dataclasses.replace(operation, backward=True), _resample(operation, *primals)
+    return y, (native.adjoint(backward, [], tangents) if native.takes(y) else operation.plain(*tangents))[0]
