@@ -18,11 +18,13 @@ TRAINING_BATCH = {
     "resnet18": 16,
     "alexnet": 32,
 }
+# Plain JAX takes many seconds a step on their depthwise layers, so they are timed in training, beside PyTorch alone.
+MODERN_BATCH = {"mobilenet_v3_large": 16, "efficientnet_b0": 16, "convnext_tiny": 8, "unet": 8}
 
 
-def chosen(options):
+def chosen(options, batches=TRAINING_BATCH):
     """Yield (name, net, training batch) for the famous nets and five drawn from the seed."""
-    nets = [(name, getattr(timl.models, name)(), batch) for name, batch in TRAINING_BATCH.items()]
+    nets = [(name, getattr(timl.models, name)(), batch) for name, batch in batches.items()]
     nets += [(f"drawn {options.seed}.{n}", *drawn(np.random.default_rng([options.seed, n]))) for n in range(5)]
     for entry in nets:
         if options.wants(entry[0]):
@@ -45,7 +47,8 @@ def drawn(rng):
 
 def pixels(net, count):
     rng = np.random.default_rng(0)
-    return rng.integers(0, 256, (count, *net.input_shape), np.uint8), rng.integers(0, 10, count)
+    labels = rng.integers(0, min(net.output_shape[0], 10), (count, *net.output_shape[1:]))
+    return rng.integers(0, 256, (count, *net.input_shape), np.uint8), labels
 
 
 def new_model(net):
@@ -120,11 +123,11 @@ def plain_apply(net, params, state, images, key=None, dtype=jnp.float32):
                 )
             case L.Dense():
                 y = x.reshape(len(x), -1) @ own["weight"] + own["bias"]
-            case L.Relu():
-                y = jax.nn.relu(x)
             case L.Add():
                 y = x + values[layer.inputs[1]]
             case L.GlobalMeanPool():
                 y = x.mean((1, 2))
+            case _:
+                y = layer.function(x)
         values[layer.name] = y.astype(dtype)
     return y.astype(jnp.float32), state

@@ -32,13 +32,56 @@ class WithinChannel(nn.Module):
         return x * (1 + self.alpha * self.pool(x * x)) ** -self.beta
 
 
-class Add(nn.Module):
-    def forward(self, a, b):
-        return a + b
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+class LayerNorm(nn.LayerNorm):
+    """As in timm. With `channels_last`, the permutations copy nothing."""
+
+    def forward(self, x):
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
+class PixelLinear(nn.Linear):
+    """A 1x1 convolution as timm's ConvNeXt runs it."""
+
+    def forward(self, x):
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
+class Scale(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(channels, 1, 1))
+
+    def forward(self, x):
+        return x * self.weight
+
+
+PLAIN = {
+    L.Relu: lambda x: nn.functional.relu(x, inplace=True),
+    L.Silu: lambda x: nn.functional.silu(x, inplace=True),
+    L.HardSwish: lambda x: nn.functional.hardswish(x, inplace=True),
+    L.HardSigmoid: nn.functional.hardsigmoid,
+    L.Gelu: nn.functional.gelu,
+    L.Sigmoid: torch.sigmoid,
+    L.Add: torch.add,
+    L.Multiply: torch.mul,
+    L.Concat: lambda *inputs: torch.cat(inputs, 1),
+    L.Resize: lambda x, like: nn.functional.interpolate(x, like.shape[2:], mode="bilinear"),
+}
 
 
 def convert(layer, shape):
     match layer:
+        case L.Conv() if ".mlp." in layer.name:
+            return PixelLinear(shape[0], layer.filters)
         case L.Conv():
             return nn.Conv2d(
                 shape[0], layer.filters, layer.window, layer.stride, layer.padding, 1, layer.groups, layer.bias
@@ -58,7 +101,13 @@ def convert(layer, shape):
             return nn.BatchNorm2d(shape[0])
         case L.Dropout():
             return nn.Dropout(layer.rate)
-    return {L.Relu: nn.ReLU(inplace=True), L.Add: Add(), L.GlobalMeanPool: nn.AdaptiveAvgPool2d(1)}[type(layer)]
+        case L.LayerNorm():
+            return LayerNorm(shape[0], layer.eps)
+        case L.Scale():
+            return Scale(shape[0])
+        case L.GlobalMeanPool():
+            return nn.AdaptiveAvgPool2d(1)
+    return Function(PLAIN[type(layer)])
 
 
 class Module(nn.Module):
@@ -70,7 +119,7 @@ class Module(nn.Module):
             for name, tensor in part.named_parameters():
                 own = model.params[layer.name]
                 source = own["bias"] if name.endswith("bias") else own.get("weight", own.get("scale"))
-                tensor.data = torch.tensor(np.asarray(source))
+                tensor.data = torch.tensor(np.asarray(source)).reshape(tensor.shape)
         self.last_reader = {source: name for name, inputs in self.wiring for source in inputs}
         self.layout = layout
         self.to(DEVICE, memory_format=layout)

@@ -44,23 +44,26 @@ def plain_step(net, dtype, carry, images, labels):
     return optax.apply_updates(params, updates), state, opt_state, jax.random.fold_in(key, 1)
 
 
-def measure(net, batch, options):
+def measure(net, batch, options, plain):
     """Give each contender's seconds a step, and the seconds that `fit` spent compiling."""
     cost = batch * sum(row[-1] for row in net.summary().rows)
     steps = int(np.clip(2e12 / cost, 40, 400) if pytorch.GPU else np.clip(1.2e10 / cost, 3, 50))
     dtype = jnp.bfloat16 if options.bfloat16 else jnp.float32
     model, (images, labels) = nets.new_model(net), nets.pixels(net, steps * batch)
-    last, weights = images.transpose(0, 2, 3, 1), nets.plain_weights(model)
     expected = np.asarray(timl.put(model, "cpu").apply(timl.put(model.transform(images[:2]), "cpu")))
-    nets.check_same(expected, jax.jit(functools.partial(nets.plain_apply, net))(*timl.put(weights, "cpu"), last[:2])[0])
-    nets.check_same(jax.nn.softmax(expected), pytorch.predict(pytorch.Module(model).eval(), torch.tensor(images[:2])))
+    nets.check_same(
+        jax.nn.softmax(expected, 1), pytorch.predict(pytorch.Module(model).eval(), torch.tensor(images[:2]))
+    )
     own = timl.make_train_step(net, OPTIMIZER, transform=model.transform, compute_dtype=dtype)
     own_state = timl.put(timl.TrainState.create(*model.weights, OPTIMIZER, jax.random.key(0)))
-    plain_state = *weights, OPTIMIZER.init(weights[0]), jax.random.key(0)
-    others = {
-        "own step": stepper(lambda *arguments: own(*arguments)[0], own_state, images, labels, batch),
-        "plain JAX": stepper(functools.partial(plain_step, net, dtype), plain_state, last, labels, batch),
-    }
+    others = {"own step": stepper(lambda *arguments: own(*arguments)[0], own_state, images, labels, batch)}
+    if plain:
+        last, weights = images.transpose(0, 2, 3, 1), nets.plain_weights(model)
+        nets.check_same(
+            expected, jax.jit(functools.partial(nets.plain_apply, net))(*timl.put(weights, "cpu"), last[:2])[0]
+        )
+        state = *weights, OPTIMIZER.init(weights[0]), jax.random.key(0)
+        others["plain JAX"] = stepper(functools.partial(plain_step, net, dtype), state, last, labels, batch)
     for name, module in pytorch.ways(model, options).items():
         others[name] = pytorch.trainer(module, images, labels, batch, options.bfloat16)
     times = collections.defaultdict(list)
@@ -79,8 +82,8 @@ def measure(net, batch, options):
 def main(options):
     report = Report("net, batch", ["PyTorch", "plain JAX"], ["compiling, s"])
     own_steps = {}
-    for name, net, batch in nets.chosen(options):
-        times, compiling = measure(net, batch, options)
+    for name, net, batch in nets.chosen(options, nets.TRAINING_BATCH | nets.MODERN_BATCH):
+        times, compiling = measure(net, batch, options, plain=name not in nets.MODERN_BATCH)
         report.row(f"{name}, {batch}", times, f"{compiling:.1f}")
         own_steps[f"{name}, {batch}"] = times | {"ours": times["own step"]}
     report.close()

@@ -24,7 +24,7 @@ class Gate(L.Layer):
 
 
 def every_layer():
-    """Give a net with two heads that holds every built-in layer."""
+    """Give a net with two heads that holds every built-in layer but `Quantize`, whose steps have no slope."""
     layers = [
         *(L.Conv(4, (3, 2), padding=((1, 0), (1, 1)), dilation=(1, 2)), L.Relu(), L.MaxPool(3, stride=2, padding=1)),
         *(L.BatchNorm(), L.PRelu(), L.LRN(4, alpha=0.5), L.LRN(3, alpha=0.5, within_channel=True, name="trunk")),
@@ -42,7 +42,12 @@ def every_layer():
             L.NoisyRelu(name="features"),
         ),
         *(L.GlobalMeanPool(), L.Softplus(), L.Reshape((1, 2, 2)), L.Dense(3, axis=2), L.Linear(name="side")),
-        *(L.Flatten(inputs="features"), L.Dropout(0.2), L.Dense(5), L.Softmax(name="classes")),
+        *(L.GroupNorm(2, inputs="features"), L.Silu(), L.Resize(size=(5, 7), method="bilinear"), L.Gelu()),
+        *(L.Pad(1, mode="reflect"), L.LayerNorm(), L.HardSwish(), L.Crop((4, 6)), L.ChannelShuffle(2), L.Elu()),
+        *(L.Slice(1), L.Relu6(), L.Gather([2, 0, 1, 1]), L.Affine((4, 1, 6)), L.HardSigmoid(name="rows")),
+        *(L.Transpose((0, 2, 1), name="columns"), L.MatMul(inputs=["rows", "columns"]), L.LogSoftmax(), L.Power(2)),
+        *(L.Reduce("mean", [1]), L.Clip(0.5, 9), L.Function("log")),
+        *(L.Flatten(), L.Dropout(0.2), L.Dense(5), L.Softmax(name="classes")),
     ]
     return timl.Net((3, 11, 9), layers)
 

@@ -88,6 +88,10 @@ def test_without_weights_the_fillers_apply(tmp_path):
         ('type: "InnerProduct" inner_product_param { num_output: 2 transpose: true }', "transpose"),
         ('type: "Scale" bottom: "data"', "layer 'odd' .*one input"),
         ('type: "ReLU" bottom: "label"', "layer 'odd' reads"),
+        ('type: "Slice" slice_param { axis: 0 }', "layer 'odd' .*axis: 0"),
+        ('type: "Slice" top: "b" top: "c"', "layer 'odd' .*cannot cut an axis of size 2 into its 3"),
+        ('type: "Reshape" reshape_param { shape { dim: 2 dim: -1 } }', "layer 'odd' .*reshaping the batch"),
+        ('type: "Crop" bottom: "data" crop_param { offset: 1 }', "layer 'odd' .*does not fit"),
         ('type: "ReLU" {', "not a prototxt"),
     ],
 )
@@ -288,3 +292,18 @@ def test_every_published_net_builds(reference_data):
         assert load_caffe(path).net.output_shape == expected, path.name
     with refuses("solver"):
         load_caffe(paths[0].with_name("lenet_solver.prototxt"))
+
+
+def test_slice_crop_and_reshape(tmp_path):
+    text = f"""{HEADER}
+    layer {{ name: "cut" type: "Slice" bottom: "data" top: "a" top: "b" slice_param {{ axis: 3 slice_point: 4 }} }}
+    layer {{ name: "halves" type: "Slice" bottom: "a" top: "c" top: "d" }}
+    layer {{ name: "small" type: "Pooling" bottom: "b" top: "e" pooling_param {{ kernel_h: 4 kernel_w: 1 }} }}
+    layer {{ name: "crop" type: "Crop" bottom: "d" bottom: "e" top: "f" crop_param {{ offset: 2 offset: 1 }} }}
+    layer {{ name: "shape" type: "Reshape" bottom: "c" top: "g"
+             reshape_param {{ shape {{ dim: 0 dim: -1 dim: 3 dim: 2 }} }} }}
+    layer {{ name: "both" type: "Concat" bottom: "f" bottom: "g" top: "out" }}
+    """
+    x = normal(3, 2, 6, 6)
+    expected = np.concatenate([x[:, 1:, 2:5, 1:3], x[:, :1, :, :4].reshape(3, 4, 3, 2)], 1)
+    assert_close(load(tmp_path, text).apply(x), expected, 0)

@@ -41,9 +41,10 @@ def run(kernel, target, *inputs):
         for array, given in zip(arrays[: len(kernel.inputs)], inputs, strict=True):
             assert array.shape == np.shape(given)
             array[...] = given
-        if kernel.overwrites is not None:
-            arrays[len(inputs)] = arrays[kernel.overwrites]
-        kept = [array for place, array in enumerate(arrays[: len(inputs)]) if place != kernel.overwrites]
+        source, output = kernel.overwrites or (None, None)
+        if kernel.overwrites:
+            arrays[len(inputs) + output] = arrays[source]
+        kept = [array for place, array in enumerate(arrays[: len(inputs)]) if place != source]
         before = [array.tobytes() for array in kept]
         table, scratch = np.array([array.ctypes.data for array in arrays]), fenced(Buffer((kernel.private,)), at_end)
         first = 0

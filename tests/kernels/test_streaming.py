@@ -8,14 +8,17 @@ import pytest
 from tests import reference
 from tests.helpers import assert_close
 from tests.kernels.guarded import SEEDS, TARGETS, last, run
+from tests.layers.cases import CASES, centres, resized
 from timl_jax._windows import Windows
-from timl_jax.kernels import moments, remainder
+from timl_jax.kernels import moments, remainder, resample
 from timl_jax.kernels.finish import Finish
 from timl_jax.kernels.kernel import Buffer
+from timl_jax.kernels.layer_norm import LayerNorm
 from timl_jax.kernels.lrn import Normalization
 from timl_jax.kernels.planes import Planes
 from timl_jax.kernels.pool import Pool
 from timl_jax.ops.reductions import divisors
+from timl_jax.ops.resize import Stretch
 
 SIZES = [1, 1, 2, 3, 7, 8, 16, 19, 37, 70]
 
@@ -45,7 +48,7 @@ def test_any_steps_after_a_convolution_and_their_gradients_match_float64(seed):
     batch, channels, size = int(rng.integers(1, 4)), int(rng.choice(SIZES)), rng.integers(1, 10, 2).tolist()
     pool, options = drawn_pool(rng, size) if seed % 4 else (None, None)
     shape = (batch, *(pool.windows.size if pool else size), channels)
-    steps = Finish(shape, bool(rng.integers(2)), pool, in_place=seed % 8 == 0)
+    steps = Finish(shape, [None, "relu"][rng.integers(2)], pool, in_place=seed % 8 == 0)
     terms = [name for names in (["mean", "gain"], ["offset"], ["residual"]) if rng.integers(2) for name in names]
     # Whole numbers make ties, and zeros at the ReLU.
     every = ["x", "cotangent", "mean", "gain", "offset", "residual", "level", "slope"]
@@ -55,10 +58,10 @@ def test_any_steps_after_a_convolution_and_their_gradients_match_float64(seed):
 
     centred = reference.wide(given["x"]) - used["mean"]
     before = centred * used["gain"] + used["offset"] + used["residual"]
-    y, g = np.maximum(before, 0) if steps.relu else before, given["cotangent"]
+    y, g = np.maximum(before, 0) if steps.activation else before, given["cotangent"]
     if pool:
         y, g = map(last, pooled(np.moveaxis(y, -1, 1), pool, options, np.moveaxis(g, -1, 1)))
-    g = g * (before > 0) if steps.relu else g
+    g = g * (before > 0) if steps.activation else g
     expected = {"d_x": g * used["gain"], "d_residual": g, "d_offset": g.sum((0, 1, 2))}
     statistics = ["level", "slope", "mask"] if "gain" in terms else []
     if statistics:
@@ -149,3 +152,41 @@ def test_remainders_are_exact(seed):
     pairs = zip(x.tolist(), np.broadcast_to(divisor, x.shape).tolist(), strict=True)
     exact = np.array([float(fractions.Fraction(a) % fractions.Fraction(b)) for a, b in pairs]).astype(divisor.dtype)
     np.testing.assert_array_equal(found, np.where(exact == divisor, np.nextafter(exact, np.float32(0)), exact))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", ["Relu6", "Silu", "Gelu", "HardSwish"])
+def test_activations_and_their_slopes_match_float64(name, target):
+    meaning, x = CASES[name].meaning, np.geomspace([1e-6, -1e-6], [200, -200], 1001, dtype="f").reshape(1, 2, 77, 13)
+    steps, wide = Finish(x.shape, name.lower().replace("hard", "hard_"), None), reference.wide(x)
+    (y,) = run(steps.forward(["x"], ["y"], target), target, x)
+    (slope,) = run(steps.backward(["x", "cotangent"], ["d_x"], target), target, x, np.ones_like(x))
+    assert np.abs((y - meaning(wide)) / x).max() < 4e-7
+    np.testing.assert_allclose(slope, (meaning(wide + 1e-7) - meaning(wide - 1e-7)) / 2e-7, rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_layer_norm_and_its_gradients_match_float64(seed):
+    rng, target = np.random.default_rng(seed), TARGETS[seed % 3]
+    shape = (int(rng.choice([1, 3, 500])), int(rng.choice([*SIZES[3:], 200])))
+    (x, g), (scale, bias) = rng.standard_normal((2, *shape), "f"), rng.standard_normal((2, shape[1]), "f")
+    x += rng.choice([0, 1e3])
+    invstd = 1 / np.sqrt(reference.wide(x).var(1, keepdims=True) + 1e-5)
+    unit, h = (x - reference.wide(x).mean(1, keepdims=True)) * invstd, reference.wide(g) * scale
+    d_x = (h - h.mean(1, keepdims=True) - unit * (h * unit).mean(1, keepdims=True)) * invstd
+    norm = LayerNorm(shape, 1e-5)
+    assert_close(run(norm.forward(target), target, x, scale, bias), [unit * scale + bias])
+    assert_close(run(norm.backward(target), target, x, scale, g), [d_x, (g * unit).sum(0), g.sum(0)])
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_resampling_and_its_adjoint_match_float64(seed):
+    rng, target = np.random.default_rng(seed), TARGETS[seed % 3]
+    (old, new), channels = rng.choice(SIZES[:-2], (2, 2)).tolist(), int(rng.choice(SIZES))
+    x, g = (rng.standard_normal((2, channels, *size), "f") for size in (old, new))
+    axes = [Stretch(a, b, b / a, "bilinear", "centers") for a, b in zip(old, new, strict=True)]
+    (y,) = run(resample.kernel(last(x).shape, *(axis.taps for axis in axes), target), target, last(x))
+    (back,) = run(resample.kernel(last(g).shape, *(axis.readers for axis in axes), target), target, last(g))
+    shares = resized(np.eye(x[0, 0].size).reshape(-1, 1, *old), new, centres)[:, 0]
+    expected = resized(reference.wide(x), new, centres), np.einsum("ncpq,ipq->nci", g, shares).reshape(x.shape)
+    assert_close([y, back], [*map(last, expected)])

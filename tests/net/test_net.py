@@ -52,7 +52,12 @@ def test_reordering_changes_no_gradient_and_perturb_gives_those_of_activations()
 
 def test_every_built_in_layer_has_true_shapes_and_gradients():
     net = every_layer()
-    assert {type(layer).__name__ for layer in net.layers} == set(L.__all__) - {"Context", "Layer"}
+    assert {type(layer).__name__ for layer in net.layers} == set(L.__all__) - {
+        "Context",
+        "Layer",
+        "OnnxGraph",
+        "Quantize",
+    }
     with jax.enable_x64():
         (params, state), x = jax.tree.map(np.float64, busy_weights(net)), normal(3, *net.input_shape, dtype=float)
         shapes = jax.eval_shape(net.activations, params, state, x)
@@ -156,6 +161,10 @@ def test_wrong_input_and_weights_are_named():
         ("alexnet", 60_965_224),
         ("resnet18", 11_689_512),
         ("resnet50", 25_557_032),
+        ("mobilenet_v3_small", 2_542_856),
+        ("mobilenet_v3_large", 5_483_032),
+        ("efficientnet_b0", 5_288_548),
+        ("convnext_tiny", 28_589_128),
     ],
 )
 def test_famous_nets_have_their_published_sizes(name, parameters):
@@ -192,7 +201,17 @@ def test_a_wrong_value_anywhere_in_the_json_is_one_line(wrong):
         for key in entry:
             fields = json.loads(net.to_json())
             (fields if place is None else fields["layers"][place])[key] = wrong
-            if (key, wrong) not in [("stride", None), ("name", "x")] and (key, wrong) != ("stride", 10**400):
+            optional = wrong is None and key in (
+                "stride",
+                "factor",
+                "alignment",
+                "offset",
+                "start",
+                "stop",
+                "low",
+                "high",
+            )
+            if not optional and (key, wrong) not in [("name", "x"), ("stride", 10**400), ("stop", 10**400)]:
                 with refuses("."):
                     timl.Net.from_json(json.dumps(fields))
 

@@ -55,9 +55,7 @@ def _launcher(kernel: Kernel) -> Launch:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(handler)), platform="cpu")
         _registered.add(name)
     results = [jax.ShapeDtypeStruct(*buffer) for buffer in kernel.buffers[len(kernel.inputs) :]]
-    call = jax.ffi.ffi_call(
-        name, results, input_output_aliases={} if kernel.overwrites is None else {kernel.overwrites: 0}
-    )
+    call = jax.ffi.ffi_call(name, results, input_output_aliases=dict([kernel.overwrites] if kernel.overwrites else []))
 
     def launch(*arrays: jax.Array) -> Sequence[jax.Array]:
         # The code has its sizes built in, and would run past the end of anything smaller.

@@ -67,9 +67,8 @@ class Finish:
                             )
 
         kernel = self._kernel("finish", inputs, outputs, [Stage((blocks(pixels, step),), body)], 0)
-        # Blocks that overlap would read each other's results.
-        if self.in_place and self.pool is None and channels.count % channels.size == 0:
-            return dataclasses.replace(kernel, overwrites=inputs.index("x"))
+        if self.in_place and self._can_overwrite(channels):
+            return dataclasses.replace(kernel, overwrites=(inputs.index("x"), 0))
         return kernel
 
     def backward(self, inputs: Sequence[str], outputs: Sequence[str], target: Target) -> Kernel:
@@ -93,7 +92,15 @@ class Finish:
                 channels.store(buffers[len(inputs) + outputs.index(name)], block, totals)
 
         stages = [Stage((sums.parts,), body), *[Stage((channels.blocks,), total)] * bool(summed)]
-        return self._kernel("finish_backward", inputs, outputs, stages, sums.floats)
+        kernel = self._kernel("finish_backward", inputs, outputs, stages, sums.floats)
+        # Only without an activation does the cotangent go on to a residual as well.
+        if self.activation and "d_x" in outputs and self._can_overwrite(channels):
+            return dataclasses.replace(kernel, overwrites=(inputs.index("cotangent"), outputs.index("d_x")))
+        return kernel
+
+    def _can_overwrite(self, channels: Channels) -> bool:
+        """Blocks that overlap would read each other's results."""
+        return self.pool is None and channels.count % channels.size == 0
 
     def _kernel(
         self, name: str, inputs: Sequence[str], outputs: Sequence[str], stages: list[Stage], shared: int

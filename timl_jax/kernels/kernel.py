@@ -68,7 +68,7 @@ class Kernel:
         shared: the floats of scratch that pass from one stage to the next.
         private: the floats of scratch that each thread has.
         cycles: about how long it takes on one core, which decides how many threads are worth waking.
-        overwrites: the place of an input whose memory the first output takes. XLA copies it if it is still needed.
+        overwrites: the places of an input and of the output that takes its memory. XLA copies it if it is still needed.
     """
 
     name: str
@@ -78,7 +78,7 @@ class Kernel:
     cycles: float
     shared: int = 0
     private: int = 0
-    overwrites: int | None = None
+    overwrites: tuple[int, int] | None = None
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -31,7 +31,12 @@ def kernel(x: Buffer, divisor: Buffer, zero_keeps_x: bool, in_place: bool, targe
 
     stage = Stage((max(blocks(size // lanes, step), 1),), body)
     return Kernel(
-        "remainder", [x, divisor], [Buffer(x.shape, divisor.dtype)], [stage], size, overwrites=0 if in_place else None
+        "remainder",
+        [x, divisor],
+        [Buffer(x.shape, divisor.dtype)],
+        [stage],
+        size,
+        overwrites=(0, 0) if in_place else None,
     )
 
 

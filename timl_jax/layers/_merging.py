@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -12,6 +13,7 @@ from timl_jax._errors import ArgumentError
 from timl_jax.layers._arithmetic import broadcast
 from timl_jax.layers._contract import Arrays, Context, Layer, array_axis, checked_axis
 from timl_jax.layers._onnx import OnnxGraph
+from timl_jax.ops.finish import finish
 
 
 class _Elementwise(Layer):
@@ -49,6 +51,9 @@ class Multiply(_Elementwise, layout="NHWC"):
     """The product of its inputs. Axes of size 1 broadcast, so that (channels, 1, 1) gates an image."""
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
+        gate, x = min(inputs, key=jnp.size), max(inputs, key=jnp.size)
+        if len(inputs) == 2 and x.size > gate.size and gate.shape == (len(x), 1, 1, x.shape[-1]):
+            return jax.vmap(_gated)(x, gate[:, 0, 0]), state
         return functools.reduce(jnp.multiply, inputs), state
 
     def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
@@ -100,6 +105,11 @@ class MatMul(Layer):
 
     def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
         return graph.op("MatMul", *inputs)
+
+
+def _gated(image: Array, gain: Array) -> Array:
+    """Unlike a plain product, this finds both gradients in one pass."""
+    return finish(image, mean=jnp.zeros_like(gain), gain=gain)
 
 
 def _chain(kind: str, graph: OnnxGraph, inputs: Sequence[str]) -> str:

@@ -27,7 +27,11 @@ def _asked_size(size: IntOrPair | None, shapes: Sequence[Shape], others: int = 0
         raise ArgumentError("state its output's size once: by an option, or by a second input that has that size")
     if len(shapes) == 2:
         size = image_size(shapes[1])
-    return None if size is None else _checks.pair("size", size)
+    if size is None:
+        return None
+    rows, cols = _checks.pair("size", size)
+    _checks.within("its output's side", max(rows, cols), 1, MAX_GROWN_SIDE)
+    return rows, cols
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,9 +61,9 @@ class Resize(Layer, layout="NHWC"):
                 raise ArgumentError(f"factor must be a number or (rows, cols), got {self.factor!r}")
             factors = [_checks.within("factor", each, 0, MAX_GROWN_SIDE) for each in factors]
             out = _checks.pair("its output's size", [math.floor(n * f) for n, f in zip(old, factors, strict=True)])
+            _checks.within("its output's side", max(out), 1, MAX_GROWN_SIDE)
         else:
             factors = [new / n for new, n in zip(out, old, strict=True)]
-        _checks.within("its output's side", max(out), 1, MAX_GROWN_SIDE)
         alignment = self.alignment or ("origin" if self.method == "nearest" else "centers")
         rows, cols = (Stretch(*sizes, self.method, alignment) for sizes in zip(old, out, factors, strict=True))
         return rows, cols

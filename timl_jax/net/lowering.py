@@ -90,7 +90,7 @@ def _as_fused(layer: Layer, shapes: Mapping[str, Shape]) -> Fused | None:
     fused = Fused(name=layer.name, inputs=layer.inputs)
     if isinstance(layer, Fused):
         return layer
-    if _is_exactly(layer, L.BatchNorm):
+    if _is_exactly(layer, L.BatchNorm) or _is_exactly(layer, L.Scale):
         return dataclasses.replace(fused, norm=layer)
     if _is_exactly(layer, L.Add) and len(layer.inputs) == 2 and not layer.coefficients:
         alike = shapes[layer.inputs[0]] == shapes[layer.inputs[1]]

@@ -137,7 +137,14 @@ def _fixed_jvp(steps: Finish, primals: Any, tangents: Any) -> tuple[jax.Array, j
         moves["offset"] = moves.get("offset", 0) - moves.pop("mean") * arrays["gain"]
     in_place = steps.in_place and _needs_only_y(steps, arrays)
     found = _run(dataclasses.replace(steps, in_place=in_place), arrays, differentiated=True)
-    return found["y"], _push(steps, _saved(steps, arrays, found), moves)[0]
+    passed = _passed_on(steps, moves, ["residual"] if "gain" in arrays else ["x", "residual"])
+    pushed = _push(steps, _saved(steps, arrays, found), moves) if moves else []
+    return found["y"], functools.reduce(jnp.add, [*pushed, *passed])
+
+
+def _passed_on(steps: Finish, moves: Named, names: Sequence[str]) -> list[jax.Array]:
+    """Take out those of some tangents that reach `y` unchanged, so that no kernel copies their gradients."""
+    return [] if steps.activation or steps.pool else [moves.pop(name) for name in names if name in moves]
 
 
 def _with_statistics(
@@ -168,8 +175,10 @@ def _by_batch_jvp(steps: Finish, population: Population, eps: float, primals: An
         "gain": _gain(scale_move, variance, eps) - variance_move * (arrays["gain"] / (2 * (variance + eps))),
         "offset": moves["offset"] - mean_move * arrays["gain"],
     }
-    (indirect,) = _push(steps, saved, rest | _given(residual=moves.get("residual")))
-    return Normalized(found["y"], arrays["mean"], variance), Normalized(direct + indirect, mean_move, variance_move)
+    rest |= _given(residual=moves.get("residual"))
+    passed = _passed_on(steps, rest, ["residual"])
+    move = functools.reduce(jnp.add, [direct, *_push(steps, saved, rest), *passed])
+    return Normalized(found["y"], arrays["mean"], variance), Normalized(move, mean_move, variance_move)
 
 
 def _each(values: jax.Array, x: jax.Array) -> jax.Array:

@@ -92,7 +92,7 @@ class Draft:
             dataclasses.replace(layer, name=names[key], inputs=[names[source] for source in layer.inputs])
             for key, layer in self.layers.items()
         ]
-        net = Net(self.shapes[INPUT], layers)
+        net = Net(self.shapes[INPUT], layers, conv_method="precise")
         return net, *_shaped(net, {names[key]: self.weights.get(key, {}) for key in self.layers})
 
 

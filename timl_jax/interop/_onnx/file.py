@@ -45,7 +45,8 @@ class File:
     def opset(self) -> int:
         """The version of the standard operators."""
         version = next(each.version for each in self.proto.opset_import if each.domain in _STANDARD)
-        if not OLDEST_OPSET <= version <= (newest := require("onnx", "onnx").defs.onnx_opset_version()):
+        newest = require("onnx", "onnx").defs.onnx_opset_version()
+        if not OLDEST_OPSET <= version <= newest:
             advice = "export it again with a newer one" if version < OLDEST_OPSET else "upgrade the onnx package"
             raise ArgumentError(f"its opset {version} is not from {OLDEST_OPSET} to {newest}; {advice}")
         return version

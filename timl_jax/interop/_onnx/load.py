@@ -52,7 +52,7 @@ def load_onnx(
     file = File.read(path)
     try:
         own = metadata.read({each.key: each.value for each in file.proto.metadata_props})
-        net, params, state = _net(file, input_shape, main_output_last=own is not None)
+        net, params, state = _net(file, input_shape, is_own=own is not None)
         options, framing = own or _defaults(net)
         if mean is not None or stated["scale"] is not None:
             framing |= {"pixel_max": 255, "pixel_range": None}
@@ -69,7 +69,7 @@ def load_onnx(
         raise FormatError(f"cannot load {path}: {' '.join(str(error).split())}") from None
 
 
-def _net(file: File, asked: Sequence[int] | None, main_output_last: bool) -> tuple[Net, Arrays, Arrays]:
+def _net(file: File, asked: Sequence[int] | None, is_own: bool) -> tuple[Net, Arrays, Arrays]:
     graph = file.proto.graph
     weights = {each.name for each in graph.initializer}
     ports = [each for each in graph.input if each.name not in weights]
@@ -80,7 +80,7 @@ def _net(file: File, asked: Sequence[int] | None, main_output_last: bool) -> tup
     sizes = [each.dim_value if each.dim_value > 0 else None for each in ports[0].type.tensor_type.shape.dim]
     if len(sizes) != 4:
         raise ArgumentError(f"its input must be images (batch, channels, height, width), not {tuple(sizes)}")
-    order = _CHANNELS_LAST if _has_channels_last(graph, ports[0].name, sizes) else _CHANNELS_FIRST
+    order = _CHANNELS_LAST if not is_own and _has_channels_last(graph, ports[0].name, sizes) else _CHANNELS_FIRST
     own, wanted = _input_shapes([sizes[order.index(axis)] for axis in (1, 2, 3)], asked)
     draft = Draft(own)
     image = Value(draft, INPUT, order, (), sizes[0] or 1).at(INPUT)
@@ -90,7 +90,7 @@ def _net(file: File, asked: Sequence[int] | None, main_output_last: bool) -> tup
     simplify(draft, outputs)
     draft.shapes[INPUT] = wanted
     # Other programs write their main output first, and a net's main head is its last.
-    return draft.finish(outputs if main_output_last else dict(reversed(outputs.items())))
+    return draft.finish(outputs if is_own else dict(reversed(outputs.items())))
 
 
 def _has_channels_last(graph: Any, name: str, sizes: Sequence[int | None]) -> bool:

@@ -57,23 +57,23 @@ class Convolution:
         shapes = self.shapes
         return [Buffer(shapes[name]) for name in "xwy" if name != self.result], [Buffer(shapes[self.result])]
 
-    def fastest(self, target: Target) -> Kernel:
-        """Choose among plain windows and Winograd's tiles."""
-        return self._best(self.tilings(), target)
+    def fastest(self, target: Target, tile: int = LARGEST_TILE) -> Kernel:
+        """Choose among plain windows and Winograd's tiles up to a size."""
+        return self._best(self.tilings(tile), target)
 
     def winograd(self, target: Target) -> Kernel:
         """Use the tiles of up to 6x6 pixels that take the fewest multiplications."""
         rows, cols = (tiling.choices(slide, self.result == "x", 6)[-1] for slide in self.windows)
         return self._best([(rows, cols)], target)
 
-    def tilings(self) -> list[tuple[Tiling, Tiling]]:
+    def tilings(self, tile: int = LARGEST_TILE) -> list[tuple[Tiling, Tiling]]:
         """List the pairs of tilings that could win: those with tiles of about the same size along both axes."""
-        rows, cols = (tiling.choices(slide, self.result == "x", LARGEST_TILE) for slide in self.windows)
+        rows, cols = (tiling.choices(slide, self.result == "x", tile) for slide in self.windows)
 
         def largest(choices: list[Tiling], limit: int) -> Tiling:
             return [each for each in choices if len(each.matrices.x) <= limit][-1]
 
-        limits = itertools.product(range(1, LARGEST_TILE + 1), repeat=2)
+        limits = itertools.product(range(1, tile + 1), repeat=2)
         pairs = ((largest(rows, down), largest(cols, across)) for down, across in limits if abs(down - across) <= 1)
         return list(dict.fromkeys(pairs))
 

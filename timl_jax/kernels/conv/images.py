@@ -12,6 +12,8 @@ from timl_jax.kernels.conv.toom_cook import transform
 from timl_jax.kernels.kernel import Span, vector_start
 from timl_jax.kernels.language import Code, Index, Pointer, Type, Value, unravel
 
+_PIXELS_AHEAD = 6
+
 
 @dataclasses.dataclass(frozen=True)
 class Images:
@@ -60,6 +62,8 @@ class Images:
 
             else:
                 read = self._joined_pixels(corner, top, left * self.channels + start, zeros)
+            if self.down.size == self.across.size == 1:  # a block takes a piece of each pixel, which hardware misses
+                (corner + _PIXELS_AHEAD * self.groups * self.channels).prefetch()
             transform(code, self.down, self.across, read, lambda p, q, value: point(p, q).store(value))
 
         self._each_tile(code, array, group, rows, cols, block, tile)

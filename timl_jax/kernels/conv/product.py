@@ -12,7 +12,7 @@ from timl_jax.kernels.conv.slots import Block, Move, Slots
 from timl_jax.kernels.kernel import ITEM_FLOATS, Count, Span, Stage, blocks, round_up, vector_start
 from timl_jax.kernels.language import Code, Index, Pointer, Variable
 
-_LINE = 16
+_LINE, _STEPS_AHEAD = 16, 8
 
 
 class Product(NamedTuple):
@@ -183,6 +183,8 @@ def _multiply(plan: Plan[int], left: Pointer, right: Pointer, sums: Pointer, siz
                 totals = {(i, j): Variable(code.zeros()) for i in range(tall) for j in range(wide)}
                 for k in code.range(depth):
                     column, vectors = a + k * along, b + k * (wide * lanes)
+                    if plan.product.transposed:  # each step reads another cache line
+                        (column + _STEPS_AHEAD * along).prefetch()
                     row = [(vectors + j * lanes).load() for j in range(wide)]
                     for i in range(tall):
                         factor = (column + i * down).scalar().splat()

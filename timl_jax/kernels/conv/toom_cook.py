@@ -19,6 +19,8 @@ _POINTS = {
 }
 # The error grows with the outputs a side, to 4e-5 of the largest at seven, which is too near the promised 1e-4.
 LARGEST_TILE, LONGEST_STEP = max(_POINTS), 6
+# Tiles up to this size round about as a plain sum does. Those of 8 round nine times as much.
+PRECISE_TILE = 5
 
 
 class Matrices(NamedTuple):

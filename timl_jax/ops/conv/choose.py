@@ -11,7 +11,7 @@ from jax import lax
 from timl_jax.ops.conv import depthwise, dft, im2col, winograd, xla
 from timl_jax.ops.conv.problem import Kernels, Problem
 
-Method = Literal["lax", "im2col", "winograd", "dft", "auto"]
+Method = Literal["lax", "im2col", "winograd", "dft", "auto", "precise"]
 METHODS = get_args(Method)
 
 FACTORED = {"im2col": im2col.kernels, "winograd": winograd.kernels, "dft": dft.kernels}
@@ -25,6 +25,8 @@ _LARGEST = 2**29
 
 def in_xla(method: str, problem: Problem, batch: int, platform: str, dtype: np.dtype) -> str:
     """Name the method that XLA runs where no generated kernel does."""
+    if method == "precise":
+        return "depthwise" if platform == "cpu" and depthwise.applies(problem) else "lax"
     if method != "auto":
         return "im2col" if method == "dense" else method
     # cuDNN wins on tensor cores, which full precision cannot use.

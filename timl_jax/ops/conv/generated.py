@@ -13,6 +13,7 @@ from jax.interpreters import mlir
 from timl_jax._checks import Shape
 from timl_jax.kernels import bridge, depthwise
 from timl_jax.kernels.conv.convolution import Convolution
+from timl_jax.kernels.conv.toom_cook import LARGEST_TILE, PRECISE_TILE
 from timl_jax.ops import native
 from timl_jax.ops.conv.problem import Problem
 
@@ -21,18 +22,19 @@ def lower(
     context: Any, operands: Sequence[Any], method: str, result: str, problem: Problem, stack: Shape, batch: int
 ) -> Any | None:
     """Lower a `stack` of convolutions, or give None if XLA must run them. The method "dense" is `Dense`'s own."""
-    target = native.target(context) if method in ("auto", "winograd", "dense") else None
+    target = native.target(context) if method in ("auto", "precise", "winograd", "dense") else None
     if target is None:
         return None
     convolution = Convolution(result, batch, problem.windows, problem.channels, problem.filters, problem.groups)
     merged = 1
     if method == "winograd":
         built = convolution.winograd(target)
-    elif problem.channels == problem.filters == problem.groups:
+    elif depthwise.applies(convolution):
         built = depthwise.kernel(convolution, target)
     else:
         merged = _groups_in_a_vector(problem, result, target.lanes)
-        built = dataclasses.replace(convolution, groups=problem.groups // merged).fastest(target)
+        largest = PRECISE_TILE if method == "precise" else LARGEST_TILE
+        built = dataclasses.replace(convolution, groups=problem.groups // merged).fastest(target, largest)
     if (launch := bridge.launcher(built := built.stacked(stack))) is None:
         return None
     filters, channels, *window = problem.shapes["w"]

@@ -109,6 +109,8 @@ def _lower(
 ) -> Any:
     images, output = context.avals_in[1 if result == "x" else 0], context.avals_out[0]
     batch, on_cpu = math.prod(images.shape[stacked:-3]) or 1, platform == "cpu"
+    if method == "precise" and (result != "y" or output.dtype.itemsize < 4):
+        method = "auto"
     if on_cpu and output.dtype == jnp.float32:
         lowered = generated.lower(context, operands, method, result, problem, output.shape[:stacked], batch)
         if lowered is not None:
