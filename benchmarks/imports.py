@@ -27,8 +27,8 @@ from tests.interop.graphs import ZOO, run, with_drawn_weights
 # A torchvision that is built for CUDA then imports beside a CPU build of torch.
 sys.modules["torchvision._meta_registrations"] = types.ModuleType("_meta_registrations")
 
-import timm
-import torchvision
+import timm  # noqa: E402
+import torchvision  # noqa: E402
 
 FAMILIES = """mobilenet_v2 mobilenet_v3_small efficientnet_b0 convnext_atto regnety_002 densenet121 inception_v3
     shufflenet_v2_x0_5 squeezenet1_1 resnext26ts ghostnet_050 resnet50 unet fcn_resnet50 deeplabv3_mobilenet_v3_large"""

@@ -4,7 +4,9 @@
 `python benchmarks/runtimes.py run FOLDER` needs only NumPy, and tries each of the runtimes that is installed.
 """
 
+import dataclasses
 import importlib.util
+import multiprocessing
 import sys
 from pathlib import Path
 
@@ -18,12 +20,12 @@ def write(folder):
     from timl_jax import layers as L
 
     whole, models = every_layer(), {name: (case.model, X) for name, case in CASES.items()}
-    nets = {name: build().with_input_shape((67, 67)) if build().input_shape[1] > 67 else build()
-            for name, build in timl.models.BY_NAME.items()}  # fmt: skip
+    nets = {name: build((3, 67, 67)) for name, build in timl.models.BY_NAME.items()}
     for layer in whole.layers:
-        alone = type(layer)(**{**vars(layer), "inputs": ("input", "other")[: len(layer.inputs)], "name": "layer"})
         if len(shapes := set(whole.input_shapes(layer))) == 1:
-            nets[layer.name] = timl.Net(*shapes, [*[L.Tanh(name="other")] * (len(layer.inputs) - 1), alone])
+            (shape,), sources = shapes, ("first", "second")[: len(layer.inputs)]
+            before = [L.Reshape(shape, name="first"), L.Tanh(name="second")][: len(sources)]
+            nets[layer.name] = timl.Net((*shape, 1, 1)[:3], [*before, dataclasses.replace(layer, inputs=sources)])
     for name, net in nets.items():
         x = np.random.default_rng(0).uniform(0.1 if name.startswith("function") else -3, 3, (4, *net.input_shape))
         models[name] = timl.Model(net, *busy_weights(net), task="features"), np.float32(x)
@@ -46,19 +48,28 @@ def with_opencv(module, path, x):
     return net.forward()
 
 
+RUNNERS = {"onnxruntime": with_onnxruntime, "openvino": with_openvino, "cv2": with_opencv}
+
+
+def check(name, path):
+    saved = np.load(path.with_suffix(".npz"))
+    try:
+        y = RUNNERS[name](importlib.import_module(name), str(path), saved["x"])
+        np.testing.assert_allclose(y, saved["y"], rtol=0, atol=1e-4 * np.abs(saved["y"]).max())
+    except Exception as error:
+        print(f"  {path.stem}: {' '.join(str(error).split()):.300}")
+
+
 def run(folder):
+    """List the failures. Each file gets a process, since a runtime may crash."""
     files = sorted(folder.glob("*.onnx"))
-    for name, runner in {"onnxruntime": with_onnxruntime, "openvino": with_openvino, "cv2": with_opencv}.items():
-        if not importlib.util.find_spec(name):
-            continue
-        print(f"{name} {(module := importlib.import_module(name)).__version__}, {len(files)} files")
+    for name in filter(importlib.util.find_spec, RUNNERS):
+        print(f"{name} {importlib.import_module(name).__version__}, {len(files)} files", flush=True)
         for path in files:
-            saved = np.load(path.with_suffix(".npz"))
-            try:
-                y = runner(module, str(path), saved["x"])
-                np.testing.assert_allclose(y, saved["y"], rtol=0, atol=1e-4 * np.abs(saved["y"]).max())
-            except Exception as error:
-                print(f"  {path.stem}: {' '.join(str(error).split()):.300}")
+            (process := multiprocessing.Process(target=check, args=(name, path))).start()
+            process.join()
+            if process.exitcode:
+                print(f"  {path.stem}: crashed", flush=True)
 
 
 if __name__ == "__main__":

@@ -116,7 +116,7 @@ class Gelu(Pointwise):
         if graph.opset >= 20:
             return op("Gelu", x, approximate="tanh" if self.approximate else "none")
         if self.approximate:
-            cubic = op("Add", x, op("Mul", op("Mul", x, op("Mul", x, x)), 0.044715))
+            cubic = op("Add", x, op("Mul", op("Pow", x, 3), 0.044715))
             step = op("Tanh", op("Mul", cubic, math.sqrt(2 / math.pi)))
         else:
             step = op("Erf", op("Div", x, math.sqrt(2)))
@@ -135,7 +135,10 @@ class HardSigmoid(Pointwise):
         return jnp.where(y <= 0, 0, jnp.where(y >= 1, 1, y))
 
     def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
-        return graph.op("HardSigmoid", inputs[0], alpha=float(self.slope), beta=float(self.offset))
+        # OpenCV takes any product with this node's output for a hard swish, whatever the other factor is.
+        return graph.op(
+            "Identity", graph.op("HardSigmoid", inputs[0], alpha=float(self.slope), beta=float(self.offset))
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +151,7 @@ class HardSwish(Pointwise):
     def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
         if graph.opset >= 14:
             return graph.op("HardSwish", inputs[0])
-        return graph.op("Mul", inputs[0], HardSigmoid().to_onnx(params, state, graph, *inputs))
+        return graph.op("Mul", inputs[0], graph.op("HardSigmoid", inputs[0], alpha=1 / 6, beta=0.5))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError
 from timl_jax._windows import MAX_PADDING, Windows
 from timl_jax.layers._contract import Arrays, Context, Layer, Unary, image_size, only, per_channel
-from timl_jax.layers._onnx import OnnxGraph, geometry
+from timl_jax.layers._onnx import OnnxGraph, mean_pool
 from timl_jax.ops.example_norms import group_norm, layer_norm
 from timl_jax.ops.finish import finish, finish_by_batch
 from timl_jax.ops.layout import NHWC
@@ -187,6 +187,6 @@ class LRN(Layer, layout="NHWC"):
         else:
             planes = (1, shape[0], math.prod(shape[1:]))
             windows, squares = Windows.over(planes[1:], (size, 1), padding=(sides, 0)), graph.reshape(squares, planes)
-        mean = op("AveragePool", squares, count_include_pad=1, **geometry(windows))
+        mean = mean_pool(graph, squares, windows, count_padding=True)
         mean = mean if self.within_channel else graph.reshape(mean, shape)
         return op("Mul", x, op("Pow", op("Add", op("Mul", mean, self.alpha), self.k), -self.beta))

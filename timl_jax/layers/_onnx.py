@@ -60,3 +60,12 @@ def geometry(windows: Windows) -> dict[str, Any]:
     """Give the windows' attributes. Padding up to the last window stands in for `ceil_mode`."""
     pads = [slide.before for slide in windows] + [max(slide.overhang, slide.after) for slide in windows]
     return {"kernel_shape": windows.window, "strides": [slide.stride for slide in windows], "pads": pads}
+
+
+def mean_pool(graph: OnnxGraph, x: str, windows: Windows, count_padding: bool) -> str:
+    """Average each window. Padding that counts is a node of its own, since OpenCV 4 ignores `count_include_pad`."""
+    attributes, counted = geometry(windows), [s.before for s in windows] + [s.after for s in windows]
+    if count_padding and any(counted):
+        x = graph.op("Pad", x, [0, 0, *counted[:2], 0, 0, *counted[2:]])
+        attributes["pads"] = np.subtract(attributes["pads"], counted).tolist()
+    return graph.op("AveragePool", x, **attributes)

@@ -1,9 +1,7 @@
 """Pooling layers."""
 
 import dataclasses
-import math
 
-import numpy as np
 from jaxtyping import Array
 
 from timl_jax import _checks
@@ -11,9 +9,8 @@ from timl_jax._checks import IntOrPair, Shape
 from timl_jax._windows import Padding, Windows
 from timl_jax.kernels.pool import Pool
 from timl_jax.layers._contract import Arrays, Context, Layer, example_shape, image_size, only
-from timl_jax.layers._onnx import OnnxGraph, geometry
+from timl_jax.layers._onnx import OnnxGraph, geometry, mean_pool
 from timl_jax.ops.pooling import pooled
-from timl_jax.ops.reductions import divisors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,13 +57,7 @@ class MeanPool(_Pool):
         return Pool("mean", self.windows(shape), self.count_padding)
 
     def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
-        windows = self.windows(graph.shapes[0])
-        counted = bool(self.count_padding) and any(slide.before or slide.after for slide in windows)
-        y = graph.op("AveragePool", inputs[0], count_include_pad=int(counted), **geometry(windows))
-        if not counted or all(slide.overhang <= slide.after for slide in windows):
-            return y
-        # The node counts the overhang as padding.
-        return graph.op("Mul", y, math.prod(windows.window) / np.outer(*(divisors(slide, True) for slide in windows)))
+        return mean_pool(graph, inputs[0], self.windows(graph.shapes[0]), self.count_padding)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
