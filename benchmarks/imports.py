@@ -119,6 +119,7 @@ if __name__ == "__main__":
             for way, x in files(name, path := Path(folder, "net.onnx")):
                 start, model = time.perf_counter(), timl.interop.load_onnx(path)
                 seconds, first = time.perf_counter() - start, error(model.apply(x), run(path, x))
+                assert error(model.apply(2 * x), run(path, x)) > 1e-3, "the output hardly depends on the input"
                 timl.interop.export_onnx(model := trained(model, x), path)
                 print(f"| {name} | {way} | {seconds:.1f} | {first:.1e} | {error(model.apply(x), run(path, x)):.1e} |")
         jax.clear_caches()

@@ -17,12 +17,14 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_example_runs(page, tmp_path, monkeypatch, digits, cli):
+def test_every_example_runs(page, tmp_path, monkeypatch, digits, cli, request):
     monkeypatch.chdir(tmp_path)
     write_folder(tmp_path / "photos", digits.test[:24], ["cat", "dog"] * 5)
-    if page.name == "interop.md":
+    if page.name == "caffe.md":
         Path("deploy.prototxt").write_text(RESIDUAL)
         Path("net.caffemodel").write_bytes(caffemodel(BLOBS))
+    if page.name == "pretrained.md":
+        request.getfixturevalue("reference_data")  # without outside files, nothing is downloaded either
         safetensors.numpy.save_file(pytorch_named(*busy_weights(timl.models.resnet18())), "model.safetensors")
     blocks, names = re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL), {"__name__": __name__}
     assert {language for language, _ in blocks} <= {"python", "sh"}

@@ -39,11 +39,13 @@ def with_drawn_weights(path):
     proto, rng = onnx.load(path), np.random.default_rng(0)
     nodes, known = list(proto.graph.node), {e.name: onnx.numpy_helper.to_array(e) for e in proto.graph.initializer}
     factors = {name for node in nodes if node.op_type == "BatchNormalization" for name in node.input[1::3]}
+    multiplied = {node.input[1] for node in nodes if node.op_type == "Mul"}
+    factors |= {node.input[0] for node in nodes if node.output[0] in multiplied}
     for node in (node for node in nodes if node.op_type == "ConstantOfShape"):
         shape = known[node.input[0]].tolist()
-        fan_in = np.prod(shape) / max(shape[0], shape[-2] * (shape[0] == 1)) if len(shape) > 1 else 30
+        fan_in = np.prod(shape) / max(shape[0], shape[-2] * (shape[0] == 1)) if len(shape) > 1 else 3000
         weight = rng.random(shape, "f") - 0.5
-        weight = weight / 2 + 1 if node.output[0] in factors else weight * np.float32(np.sqrt(18 / fan_in))
+        weight = weight / 2 + 1 if node.output[0] in factors else weight * np.float32(np.sqrt(24 / fan_in))
         proto.graph.initializer.append(onnx.numpy_helper.from_array(weight, node.output[0]))
         proto.graph.node.remove(node)
     if (last := proto.graph.node[-1]).op_type == "Softmax":

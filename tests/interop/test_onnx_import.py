@@ -22,6 +22,7 @@ CONVNEXT = """i = Conv(x, k0) t = Transpose<perm=[0,2,3,1]>(i)
     v = ReduceMean<axes=[-1]>(q) e = Add(v, eps) r = Sqrt(e) n = Div(c, r) g = Mul(n, gain) h = Add(g, offset)
     p = MatMul(h, w) k = Add(b, p) d = Div(k, root) f = Erf(d) o = Add(f, one) a = Mul(k, o) z = Mul(a, half)
     back = Transpose<perm=[0,3,1,2]>(z) y = Add(back, x)"""
+STRIDED = "m = GlobalAveragePool(x) f = Reshape(m, all) g = Gather(f, places) y = Relu(g)"
 NUMBERS = {"two": 2.0, "eps": 1e-6, "root": 2**0.5, "one": 1.0, "half": 0.5}
 
 # Each graph, and the layers that it must become.
@@ -108,6 +109,10 @@ GRAPHS = {
         graph("f = Reshape(x, to) y = MatMul(f, w)", shape="3,4,6,8", to=[3, -1], w=(192, 2)),
         None,
     ),
+    "a fixed batch through as_strided": (
+        graph(STRIDED, shape="3,4,6,8", all=[-1], places=np.arange(12).reshape(3, 4, 1, 1)),
+        "GlobalMeanPool Relu",
+    ),
     "attention over the channels": (
         graph(
             """m = ReduceMean<axes=[2,3], keepdims=0>(x) u = Unsqueeze(m, one) c = Conv<pads=[1,1]>(u, w)
@@ -147,6 +152,7 @@ def test_zoo_graphs(path, name):
     model, x = load_onnx(path), normal(1, 3, 224, 224)
     assert model.task == "classification"
     assert_close(by_head(model, model.apply(x)), run(path, x), 1e-4)
+    assert not np.allclose(model.apply(x), model.apply(2 * x), rtol=1e-2)
 
 
 def test_a_tensorflow_export_takes_channels_first(path):
@@ -235,6 +241,7 @@ BAD = {
     "Conv.*limit": graph("y = Conv<pads=[1000000000,0,0,0]>(x, w, b)", **CONV),
     "20,001 nodes": graph(" ".join(f"v{n} = Relu(x)" for n in range(20_000)) + " y = Relu(x)"),
     "across the batch": graph("y = ReduceMean<axes=[0]>(x)"),
+    "mixing the examples": graph(STRIDED, shape="3,4,6,8", all=[-1], places=np.arange(12).reshape(4, 3).T),
     "mode 'cubic'": graph('y = Resize<mode="cubic">(x, , by)', by=[1.0, 1.0, 2.0, 2.0]),
     "eval mode": graph("y, m, v = BatchNormalization<training_mode=1>(x, b, b, b, b)", 15, b=(4,)),
     "needs weights": graph("y = Conv(x, w)", w=(4, 3, 3, 3)),

@@ -9,7 +9,7 @@ from timl_jax.interop._onnx import arithmetic, shaping, weighted
 from timl_jax.interop._onnx.constants import FOLDED, OF_SHAPES, Folder
 from timl_jax.interop._onnx.draft import Draft
 from timl_jax.interop._onnx.file import File, Node, branches, kind_of, needed_nodes, reads, supported
-from timl_jax.interop._onnx.values import Value
+from timl_jax.interop._onnx.values import Raveled, Value
 
 CONVERTERS = arithmetic.CONVERTERS | shaping.CONVERTERS | weighted.CONVERTERS
 
@@ -57,6 +57,8 @@ class Interpreter:
         return self._values[name]
 
     def _outputs(self, node: Node) -> Iterable[Any]:
+        if any(isinstance(each, Raveled) for each in node.inputs):
+            supported(node.kind == "Gather", "mixing the examples of a batch")
         if node.kind == "If":
             return self.run(branches(node.proto)["then_branch" if node.array(0).item() else "else_branch"])
         if node.kind in OF_SHAPES or not any(isinstance(each, Value) for each in node.inputs):

@@ -9,7 +9,7 @@ import numpy as np
 from timl_jax import _checks
 from timl_jax import layers as L
 from timl_jax.interop._onnx.file import Converter, Node, supported
-from timl_jax.interop._onnx.values import MAX_REPEATS, Value
+from timl_jax.interop._onnx.values import MAX_REPEATS, Raveled, Value
 from timl_jax.interop._onnx.weighted import brief
 from timl_jax.ops.resize import Alignment
 
@@ -23,6 +23,8 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 def _reshape(node: Node) -> Value:
     asked, x = node.get("shape", []), node.inputs[0]
+    if asked == [-1] and x.batch_axis == 0 and 1 < x.batch < math.prod(x.shape):
+        return Raveled(**vars(x.regrouped([x.batch, math.prod(x.shape[1:])])))
     shape = [x.shape[axis] if size == 0 and not node.get("allowzero") else size for axis, size in enumerate(asked)]
     rest = math.prod(x.shape) // max(-math.prod(shape), 1)
     return x.regrouped([rest if size == -1 else size for size in shape])
@@ -64,6 +66,11 @@ def _split(node: Node) -> list[Value]:
 def _gather(node: Node) -> Value:
     indices, x = node.array(1), node.inputs[0]
     axis = x.place(node.get("axis"))
+    if isinstance(x, Raveled):
+        supported(indices.shape[:1] == (x.batch,), "mixing the examples of a batch")
+        places = (indices.T - np.arange(x.batch) * x.shape[1]).T
+        supported(places.min() >= 0 and (places == places[0]).all(), "mixing the examples of a batch")
+        x, axis, indices = x.at(x.key), 1, places[0]
     supported(indices.size <= MAX_REPEATS, f"a table of over {MAX_REPEATS:,} indices")
     _checks.indices("its indices", indices, -x.shape[axis], x.shape[axis])
     y = x.taken(axis, (indices.ravel() % x.shape[axis]).tolist())

@@ -183,3 +183,7 @@ class Value:
                 raise ArgumentError("its constant differs between the examples of a batch, which is not supported")
             constant = constant.take(0, axis)
         return np.atleast_1d(np.transpose(constant, np.argsort([each for each in self.order if each])))
+
+
+class Raveled(Value):
+    """The rows of a fixed batch, which the file has joined into one vector. PyTorch's `as_strided` gathers from it."""

@@ -47,7 +47,8 @@ def conv2d(
         stride: an integer or (rows, cols), as is `dilation`.
         padding: an integer, (rows, cols), ((top, bottom), (left, right)), "valid", "same" or "full".
         groups: how many independent sets the channels and the filters are split into.
-        method: "lax", "im2col", "winograd", "dft", or "auto" for the fastest on this platform and shape.
+        method: "lax", "im2col", "winograd", "dft", "auto" for the fastest on this platform and shape, or "precise"
+            for the fastest whose output is rounded about as little as that of "lax".
         precision: as in `lax`. The default is the dtype's full precision on every device.
 
     >>> conv2d(jnp.ones((1, 3, 3)), jnp.ones((1, 1, 2, 2)), stride=2, padding=1)
