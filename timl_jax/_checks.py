@@ -46,6 +46,18 @@ def pair(name: str, value: Any, minimum: int = 1) -> Pair:
     return integer(name, value[0], minimum), integer(name, value[1], minimum)
 
 
+def integers(name: str, values: Any, minimum: int = 1) -> tuple[int, ...]:
+    """Return a sequence of whole numbers of at least `minimum`."""
+    if not isinstance(values, Sequence | np.ndarray):
+        raise DTypeError(f"{name} must be a tuple of integers, got {values!r}")
+    return tuple(integer(f"each of {name}", each, minimum) for each in values)
+
+
+def number(name: str, value: Any) -> None:
+    """Refuse anything but a number, and NaN."""
+    within(name, value, -math.inf)
+
+
 def choice(name: str, value: Any, options: Iterable[Any]) -> None:
     """Refuse a value that is not one of `options`."""
     options = list(options)

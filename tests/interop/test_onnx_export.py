@@ -1,6 +1,7 @@
 import dataclasses
 import json
 
+import jax.numpy as jnp
 import numpy as np
 import onnx
 import onnxruntime
@@ -74,6 +75,19 @@ def test_logits_and_a_fixed_batch(trained, digits, tmp_path):
 
 
 @dataclasses.dataclass(frozen=True)
+class Lookup(L.Layer):
+    def init(self, key, shape):
+        return {"table": jnp.zeros(2)}, {}
+
+    def apply(self, params, state, context, x):
+        return params["table"][(x > 0).astype(int)].at[:, 0].set(0), state
+
+    def to_onnx(self, params, state, graph, x):
+        chosen = graph.op("Where", graph.op("Greater", x, 0), *params["table"][::-1])
+        return graph.op("Where", graph.per_channel(np.arange(graph.shapes[0][0]) > 0), chosen, 0)
+
+
+@dataclasses.dataclass(frozen=True)
 class HookedGate(Gate):
     def to_onnx(self, params, state, graph, x):
         return graph.op("Mul", x, graph.op("Sigmoid", graph.op("Mul", x, graph.per_channel(params["gain"]))))
@@ -98,8 +112,9 @@ def with_layer(layer):
     return timl.Model(net, *busy_weights(net), Transform(mean=128, scale=1 / 64))
 
 
-def test_a_users_layer_exports_through_its_hook(tmp_path):
-    assert_exports(with_layer(HookedGate()), tmp_path / "a.onnx")
+@pytest.mark.parametrize("layer", [HookedGate(), Lookup()])
+def test_a_users_layer_exports_through_its_hook(tmp_path, layer):
+    assert_exports(with_layer(layer), tmp_path / "a.onnx")
 
 
 @pytest.mark.parametrize(
@@ -140,6 +155,10 @@ def test_the_command_scores_int8_on_images_that_neither_trained_nor_calibrated(t
     write_folder(tmp_path / "images", digits.train[:50])
     result = cli("convert", saved, path, "--int8", tmp_path / "images")
     assert (result["split"], result["count"], result["calibrated"]) == ("training", 25, 25)
+    export_onnx(trained[0], plain := tmp_path / "plain.onnx")
+    assert cli("convert", plain, path, "--int8", tmp_path / "images")["split"] == "given"
+    result = cli("convert", saved, path, "--int8", write_folder(tmp_path, digits.test[:40], ["flat"] * 10) / "flat")
+    assert (result["count"], "accuracy" in result) == (20, False) and result["agreement"] > 0.9
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import onnx
@@ -12,6 +14,7 @@ from tests.nets import busy_weights
 from timl_jax import layers as L
 from timl_jax.data import Transform
 from timl_jax.interop import export_onnx, load_onnx
+from timl_jax.train import defaults
 
 X = 2 * normal(3, 4, 6, 8)
 CONV = {"w": (4, 4, 3, 3), "b": (4,)}
@@ -181,6 +184,20 @@ def test_an_imported_classifier_preprocesses_trains_and_saves(path, tmp_path, di
     assert timl.load(tmp_path / "tuned.timl").evaluate(digits.test).accuracy > 0.9
 
 
+def test_a_deep_net_whose_normalisation_was_folded_fine_tunes_gently_and_resumes_at_its_own_rate(monkeypatch, tmp_path):
+    def rate(*block):
+        net = timl.Net((1, 2, 2), [*block * 10, L.Dense(2)])
+        return defaults.Recipe.choose(timl.Model(net, *busy_weights(net)), None, 1).learning_rate
+
+    assert (rate(L.Conv(2, 1), L.Relu()), rate(L.Conv(2, 1), L.BatchNorm())) == (3e-5, 5e-4)
+    net, data = timl.Net((1, 2, 2), [L.Conv(2, 1), L.Dense(2)]), timl.data.Dataset(normal(8, 1, 2, 2), [0, 1] * 4)
+    fit = functools.partial(timl.fit, timl.Model(net, *busy_weights(net)), data, epochs=2, progress=False)
+    whole, _ = fit()
+    fit(checkpoint=tmp_path / "run", callback=lambda *_: True)
+    monkeypatch.setattr(defaults, "_DEEP", 1)
+    assert_close(fit(checkpoint=tmp_path / "run", resume=True)[0].params, whole.params, 0)
+
+
 @pytest.mark.parametrize("name", ["mobilenet_v3_small", "unet"])
 def test_our_own_exports_come_back_with_their_meaning_and_weights(path, name):
     net, pixels = timl.models.BY_NAME[name]((3, 20, 28), 2), np.uint8(128 + 20 * normal(2, 3, 30, 33))
@@ -193,6 +210,8 @@ def test_our_own_exports_come_back_with_their_meaning_and_weights(path, name):
     params = {name.removesuffix("_1") if name.startswith(net.heads) else name: x for name, x in back.params.items()}
     jax.tree.map(np.testing.assert_array_equal, params, model.params)
     assert_close(back.predict(pixels), model.predict(pixels))
+    with refuses("normalises them itself; leave out mean and scale"):
+        load_onnx(path, mean=128)
 
 
 def test_external_data_is_read_only_from_the_models_folder(tmp_path):

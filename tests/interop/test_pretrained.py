@@ -50,14 +50,36 @@ def test_a_local_folder_gives_weights_preprocessing_and_names(folder, weights):
     assert_close(model.transform(np.full((3, 40, 48), 255)), np.full((3, 40, 48), 2))
 
 
+def test_grey_data_fine_tunes_a_colour_net(folder, cli, tmp_path):
+    result = cli(
+        "train",
+        "digits",
+        "--pretrained",
+        folder,
+        "--size",
+        8,
+        "--epochs",
+        1,
+        "--freeze",
+        "*[0-9]",
+        "--out",
+        tmp_path / "a",
+    )
+    assert cli("eval", tmp_path / "a", "digits")["loss"] == result["loss"] < result["history"]["loss"][0]
+    with refuses(r"images.repeat\(3, axis=1\)"):
+        timl.load(tmp_path / "a").predict(np.zeros((2, 1, 8, 8), np.uint8))
+
+
 def test_what_is_not_a_known_net_is_named(folder, cli):
     with refuses("resnet19 is no folder, and is not one of the pretrained nets resnet18"):
         timl.models.pretrained("resnet19")
     assert "--pretrained takes" in cli("train", "digits", "--net", "vgg", "--pretrained", fails=True)
+    assert "are the same file" in cli("convert", folder, folder / "model.safetensors", fails=True)
     config = folder / "config.json"
     for text, message in [
         (config.read_text().replace("resnet18", "resnet50"), "is for another net"),
         (config.read_text().replace("resnet18", "vit_base"), "'vit_base'.*export it to ONNX"),
+        (config.read_text().replace('"num_classes": 3', '"num_classes": 4'), "another net: layer 'fc'"),
         ("{}", "config.json"),
     ]:
         config.write_text(text)

@@ -11,12 +11,14 @@ from timl_jax._errors import ArgumentError
 from timl_jax._files import as_path, replacing
 from timl_jax.cli._scoring import Result, load_for, record_for
 from timl_jax.cli._sources import check_outputs, check_size, is_onnx, is_prototxt, open_source
-from timl_jax.data import Dataset
+from timl_jax.data import Dataset, Splits, list_images
 from timl_jax.data._digests import image_digests
+from timl_jax.data._images import refuse_unreadable
 from timl_jax.interop._onnx import runtime
 from timl_jax.interop._onnx.export import OPSET, export_onnx, serialized
 from timl_jax.interop._onnx.quantize import CALIBRATION_IMAGES, calibration_rows
 from timl_jax.model.file import save
+from timl_jax.model.image_files import ImageFiles
 from timl_jax.model.model import Model
 
 
@@ -71,11 +73,14 @@ def _amount(size: int) -> str:
 
 def _parts(model: Model, arguments: Namespace) -> tuple[Dataset, Dataset, str]:
     """Give images to calibrate on, and others to score, with their name. Those are new to the model if any are."""
-    splits = load_for(model, arguments, model.transform.pixels.file_depth)
-    given, seen = {name: each for name, each in splits._asdict().items() if each}, record_for(model, arguments, splits)
+    splits, seen = _unlabelled(model, arguments.data), model.trained_on
+    if splits is None:
+        splits = load_for(model, arguments, model.transform.pixels.file_depth)
+        seen = record_for(model, arguments, splits)
+    given = {name: each for name, each in splits._asdict().items() if each}
     (_, first), (part, last) = next(iter(given.items())), next(reversed(given.items()))
     if first is last:
-        part, known = "held-out", seen.among(image_digests(first.images))
+        part, known = "held-out" if len(seen.digests) else "given", seen.among(image_digests(first.images))
         rows = np.flatnonzero(known) if known.any() and not known.all() else np.arange(len(first))
         rows = np.random.default_rng(0).permutation(rows)[: min(max(len(first) // 2, 1), CALIBRATION_IMAGES)]
     else:
@@ -90,6 +95,17 @@ def _parts(model: Model, arguments: Namespace) -> tuple[Dataset, Dataset, str]:
     return calibration, last[others], "training"
 
 
+def _unlabelled(model: Model, name: str) -> Splits | None:
+    """Read a folder that holds images and no folders of them. Calibration needs no labels."""
+    paths = list_images(name) if as_path(name).is_dir() else []
+    if not paths or len(list_images(name, recursive=True)) > len(paths):
+        return None
+    paths = [paths[row] for row in np.sort(np.random.default_rng(0).permutation(len(paths))[: 4 * CALIBRATION_IMAGES])]
+    images = (files := ImageFiles(paths, model.raw_shape[0], model.transform))[:]
+    refuse_unreadable(files.failures)
+    return Splits(Dataset(images, np.zeros(len(paths), np.float32), task="features"), None, None)
+
+
 def _comparison(model: Model, data: Dataset, part: str, *files: bytes) -> Result:
     """Run the float32 file and the int8 one in ONNX Runtime."""
     fields: dict[str, Any] = {"split": part, "count": len(data)}
@@ -101,6 +117,8 @@ def _comparison(model: Model, data: Dataset, part: str, *files: bytes) -> Result
     best = [each.reshape(len(data), -1).argmax(1) for each in (before, after)]
     fields["agreement"] = float(np.mean(best[0] == best[1]))
     text = f"the same class for {fields['agreement']:.2%}"
+    if data.task == "features":
+        return fields, f"{text} {where}"
     try:
         labels = model.checked_data(data, model.objective(data)).labels
     except ArgumentError as error:

@@ -26,10 +26,19 @@ def load_for(model: Model, arguments: Namespace, depth: Depth, size: Shape | Non
     """Load the command's data with the channels, in the range and by default at the size that a model takes."""
     pixels, options = model.transform.pixels, {"classes": arguments.classes, "cache": arguments.cache}
     options |= {"size": size or model.transform.framing, "channels": model.raw_shape[0]}
-    splits = data.load(arguments.data, depth=depth, **options)
+    splits = Splits(*(each and _in_color(each, model) for each in data.load(arguments.data, depth=depth, **options)))
     if depth is None and pixels.file_depth == 8:  # training keeps whatever depth the files have
         return splits
     return Splits(*(each and dataclasses.replace(each, images=pixels.from_files(each.images)) for each in splits))
+
+
+def _in_color(dataset: Dataset, model: Model) -> Dataset:
+    """Let a colour model take grey arrays, such as MNIST's, as it takes grey files."""
+    if (dataset.image_shape[0], model.raw_shape[0]) != (1, 3):
+        return dataset
+    return dataclasses.replace(
+        dataset, images=np.broadcast_to(dataset.images, (len(dataset), 3, *dataset.image_shape[1:]))
+    )
 
 
 def record_for(model: Model, arguments: Namespace, splits: Splits) -> Seen:

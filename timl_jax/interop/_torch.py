@@ -32,11 +32,13 @@ def preprocessing(
     return Transform(mean=255 * np.array(mean), scale=1 / (255 * np.array(std)), pixel_max=255, **framing)
 
 
-def load_imagenet_weights(net: Net, path: PathLike, transform: Transform | None = None) -> Model:
-    """Fill a net whose layers have PyTorch's names. A head for another number of classes is drawn afresh."""
+def load_imagenet_weights(
+    net: Net, path: PathLike, transform: Transform | None = None, *, whole: bool = False
+) -> Model:
+    """Fill a net whose layers have PyTorch's names. Unless `whole`, a head of another width is drawn afresh."""
     tensors, _ = read_tensors(path, "a safetensors file")
     head, classes = net.layers[-1], net.output_shape[0]
-    saved_classes = len(tensors.get(f"{head.name}.bias", range(classes)))
+    saved_classes = classes if whole else len(tensors.get(f"{head.name}.bias", range(classes)))
     net = dataclasses.replace(net, layers=[*net.layers[:-1], dataclasses.replace(head, features=saved_classes)])  # type: ignore[call-arg]
 
     def take(keys: tuple[jax.tree_util.DictKey, ...], like: jax.ShapeDtypeStruct) -> jax.Array:

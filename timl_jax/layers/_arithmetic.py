@@ -47,6 +47,11 @@ class Power(Pointwise):
     scale: float = 1.0
     shift: float = 0.0
 
+    def shape(self, *shapes: Shape) -> Shape:
+        for name in ("power", "scale", "shift"):
+            _checks.number(name, getattr(self, name))
+        return only(shapes)
+
     def function(self, x: Array) -> Array:
         y = self.scale * x + self.shift
         if self.power == -0.5:
@@ -67,6 +72,11 @@ class Clip(Pointwise):
 
     low: float | None = None
     high: float | None = None
+
+    def shape(self, *shapes: Shape) -> Shape:
+        for name, bound in {"low": self.low, "high": self.high}.items():
+            _checks.number(name, 0 if bound is None else bound)
+        return only(shapes)
 
     def function(self, x: Array) -> Array:
         x = x if self.low is None else jnp.where(x < self.low, self.low, x)
@@ -109,7 +119,7 @@ class Affine(Layer, layout="NHWC"):
     size: Sequence[int]
 
     def shape(self, *shapes: Shape) -> Shape:
-        return broadcast([only(shapes), tuple(_checks.integer("a size", each) for each in self.size)])
+        return broadcast([only(shapes), _checks.integers("size", self.size)])
 
     def init(self, key: PRNGKeyArray, *shapes: Shape) -> tuple[Arrays, Arrays]:
         return {}, {"scale": jnp.ones(self.size, jnp.float32), "shift": jnp.zeros(self.size, jnp.float32)}
@@ -156,7 +166,7 @@ class Reduce(Layer, layout="NHWC"):
     def shape(self, *shapes: Shape) -> Shape:
         _checks.choice("kind", self.kind, _REDUCTIONS)
         shape = only(shapes)
-        axes = {checked_axis(axis, shape) for axis in self.axes}
+        axes = {checked_axis(axis, shape) for axis in _checks.integers("axes", self.axes, 0)}
         if not axes or len(axes) < len(self.axes):
             raise ArgumentError(f"it needs one or more distinct axes, got {self.axes}")
         if self.keepdims:

@@ -16,7 +16,8 @@ class OnnxGraph:
 
     Attributes:
         op: `op(type, *inputs, **attributes)` adds a node and gives the name of its output. An input is a name, or a
-            number or an array, which becomes a constant: of int64 if it is a list or an array of signed integers.
+            number or an array, which becomes a constant. A list or an array of signed integers is int64, one of
+            booleans or of int8 keeps its type, and any other, or a Python number, is float32.
         opset: the version of the operators.
         shapes: one example's shape at each of the layer's inputs.
     """

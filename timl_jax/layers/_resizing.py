@@ -148,6 +148,7 @@ class Pad(Layer, layout="NHWC"):
 
     def shape(self, *shapes: Shape) -> Shape:
         _checks.choice("mode", self.mode, ("constant", "reflect", "edge", "wrap"))
+        _checks.number("value", self.value)
         image_size(shape := only(shapes))
         for size, sides in zip(shape, self.sides, strict=True):
             limit = {"reflect": size - 1, "wrap": size}.get(self.mode, MAX_PADDING)

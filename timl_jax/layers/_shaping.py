@@ -39,7 +39,7 @@ class Reshape(Layer, layout="NHWC"):
 
     def shape(self, *shapes: Shape) -> Shape:
         shape = only(shapes)
-        known = [_checks.integer("a size", size) for size in self.to if size != -1]
+        known = [_checks.integer("a size", size) for size in _checks.integers("to", self.to, -1) if size != -1]
         to = tuple(math.prod(shape) // math.prod(known) if size == -1 else size for size in self.to)
         if not to or len(to) > len(known) + 1 or math.prod(to) != math.prod(shape):
             raise ArgumentError(f"its input {shape} does not fill the shape {self.to}")
@@ -61,7 +61,7 @@ class Transpose(Layer, layout="NHWC"):
 
     def shape(self, *shapes: Shape) -> Shape:
         shape = only(shapes)
-        if sorted(checked_axis(axis, shape) for axis in self.axes) != list(range(len(shape))):
+        if sorted(_checks.integers("axes", self.axes, 0)) != list(range(len(shape))):
             raise ArgumentError(f"axes must hold each axis of its input {shape} once, got {self.axes}")
         return tuple(shape[axis] for axis in self.axes)
 

@@ -69,7 +69,8 @@ class Model:
         transform = transform if transform.size else dataclasses.replace(transform, size=size)
         if (transform.crop_size or transform.size) != size:
             raise ArgumentError(
-                f"the net takes {size} images, but the transform gives {transform.crop_size or transform.size}"
+                f"the net takes {size} images, but the transform gives {transform.crop_size or transform.size}; "
+                "replace the transform's size and crop_size too"
             )
         vars(self).update(transform=transform, class_names=checked_names(self.class_names))
         if self.class_names is not None and len(self.class_names) != self.net.output_shape[0]:

@@ -63,7 +63,7 @@ def pretrained(name: PathLike, *, size: IntOrPair | None = None) -> Model:
         net = _ARCHITECTURES[architecture]((channels, *(wanted or own_size)), classes)
     except ArgumentError as error:
         raise ArgumentError(f"cannot build {name}: {error}") from None
-    model = load_imagenet_weights(net, fetch("model.safetensors"), transform)
+    model = load_imagenet_weights(net, fetch("model.safetensors"), transform, whole=True)
     labels = labels if isinstance(labels, list) else _imagenet_names() if classes == 1000 else None
     return dataclasses.replace(model, class_names=labels and _distinct(labels))
 

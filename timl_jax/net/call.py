@@ -34,6 +34,8 @@ def check_images(shape: Shape, expected: Sequence[int], what: str) -> None:
     advice = cure("read them at that size, or build the net with their input_shape", "give data of that shape")
     if len(shape) == 4 and shape[3] == expected[0] != shape[1]:
         advice = "they look channels-last (NHWC), so transpose them with (0, 3, 1, 2)"
+    elif len(shape) == 4 and (shape[1], expected[0]) == (1, 3):
+        advice = cure("they are grey, so give them three channels with images.repeat(3, axis=1)", advice)
     elif (1, *shape[1:]) == tuple(expected):
         advice = "add their channel axis with images[:, None]"
     elif len(shape) == len(expected) == 3 and shape[2] == expected[0] != shape[0]:

@@ -15,7 +15,7 @@ from timl_jax.model.model import Model
 from timl_jax.model.objective import Totals
 from timl_jax.model.state import TrainState
 from timl_jax.train.history import History
-from timl_jax.train.settings import Settings
+from timl_jax.train.settings import RECIPE, Settings
 
 
 @dataclasses.dataclass
@@ -49,6 +49,14 @@ class Checkpoint:
         if self.saved is not None:
             header = self.saved.header
             self.unstated_task = header["task"]["name"] if header["format"] == 1 else header["run"]["unstated_task"]
+
+    @property
+    def tuning_rate(self) -> float | None:
+        """The rate that `fit` chose for the fine-tuning that is to be resumed. Another version may choose another."""
+        match self.saved and self.saved.header["run"]["settings"].get(RECIPE):
+            case [float(rate), _, str()] if rate > 0:
+                return rate
+        return None
 
     def _read(self, resume: bool) -> ModelFile | None:
         """Give the file to resume from, or None to start afresh if that loses nothing."""

@@ -17,12 +17,15 @@ from timl_jax._tasks import Task, TaskName
 from timl_jax.data import Dataset, Transform
 from timl_jax.data._classes import numbered
 from timl_jax.data._pixels import PixelRange
+from timl_jax.layers import BatchNorm, Conv, GroupNorm, LayerNorm
 from timl_jax.model.heads import task_for_targets
 from timl_jax.model.model import Model
 from timl_jax.model.objective import Cost
 from timl_jax.net.net import Net
 
 ClassWeight = Sequence[float] | Mapping[str, float] | Literal["balanced"] | None
+
+_HEAD_RATE, _DEEP = 5e-3, 10
 
 
 def prepare(
@@ -125,22 +128,30 @@ def measured(transform: Transform, net: Net, sample: np.ndarray) -> Transform:
 
 
 class Recipe(NamedTuple):
-    """The default optimiser's settings. The layer `head`, if any, learns ten times as fast."""
+    """The default optimiser's settings. The layer `head`, if any, learns at `_HEAD_RATE`."""
 
     learning_rate: float
     steps: int
     head: str | None = None
 
     @classmethod
-    def choose(cls, model: Model, learning_rate: float | None, steps: int) -> "Recipe":
-        """Fine-tuning uses a low rate, and ten times that in the last layer. A wider new net gets a lower one."""
+    def choose(cls, model: Model, learning_rate: float | None, steps: int, resumed: float | None = None) -> "Recipe":
+        """Fine-tuning uses a low rate, or that of the run that is `resumed`. A wider new net gets a lower one too."""
         params = model.net.weight_shapes[0]
         if learning_rate is not None:
             return cls(float(_checks.within("learning_rate", learning_rate, 0)), steps)
         if model.params is not None:
-            return cls(5e-4, steps, next((each.name for each in model.net.layers[::-1] if each.name in params), None))
+            head = next((each.name for each in model.net.layers[::-1] if each.name in params), None)
+            return cls(resumed or (3e-5 if _bare_convolutions(model.net) >= _DEEP else 5e-4), steps, head)
         fan_in = max((math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(params)), default=1)
         return cls(min(3e-3, 0.1 / math.sqrt(fan_in)), steps)
+
+
+def _bare_convolutions(net: Net) -> int:
+    """Count those over images that no normalisation follows. Through many, the effects of a step multiply."""
+    normalised = {each.inputs[0] for each in net.layers if isinstance(each, BatchNorm | GroupNorm | LayerNorm)}
+    bare = (each for each in net.layers if isinstance(each, Conv) and each.name not in normalised)
+    return sum(net.shapes[each.name][1:] != (1, 1) for each in bare)
 
 
 @functools.lru_cache(maxsize=32)  # the same optimiser object lets a second run skip compiling
@@ -150,7 +161,9 @@ def default_optimizer(recipe: Recipe) -> optax.GradientTransformation:
     schedule = optax.warmup_cosine_decay_schedule(rate / 25, rate, steps // 10, steps)
     return optax.chain(
         optax.adamw(schedule, weight_decay=0.05, mask=lambda params: jax.tree.map(lambda p: p.ndim > 1, params)),
-        optax.masked(optax.scale(10), lambda params: {name: name == head for name in params}),
+        optax.masked(
+            optax.scale(_HEAD_RATE / rate if head else 1), lambda params: {name: name == head for name in params}
+        ),
     )
 
 

@@ -107,7 +107,7 @@ def fit(
         validation = model.checked_data(validation, objective)
     recipe = None
     if optimizer is None:
-        recipe = defaults.Recipe.choose(model, learning_rate, epochs * source.steps)
+        recipe = defaults.Recipe.choose(model, learning_rate, epochs * source.steps, file.tuning_rate if file else None)
         optimizer = defaults.default_optimizer(recipe)
     objective = objective.weighted(defaults.class_weights(class_weight, model, train))
     step = TrainStep(objective, optimizer, transform, model.net.matching(freeze), compute_dtype, placement.axis_name)

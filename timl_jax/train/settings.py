@@ -21,6 +21,7 @@ from timl_jax.train.batches import Feed
 from timl_jax.train.defaults import Recipe
 from timl_jax.train.step import TrainStep
 
+RECIPE = "learning rate, step count and head"
 _WEIGHTS, _OPTIMIZER = "starting weights", "optimizer or its learning rate"
 # Each is far above the rounding that another version of JAX or another machine brings.
 _TOLERANCES = {_WEIGHTS: 1e-5, _OPTIMIZER: 5e-4, "cost function": 1e-4, "transform's mean or scale": 1e-5}
@@ -56,7 +57,7 @@ class Settings:
             "top_n": objective.top_n,
             "freeze": sorted(self.step.frozen),
             "compute_dtype": self.step.compute_dtype and jnp.dtype(self.step.compute_dtype).name,
-            "learning rate, step count and head": self.recipe,
+            RECIPE: self.recipe,
             "keep_best": self.keep_best,
         }
         steps = dataclasses.replace(self._transform, mean=None, scale=None, pixel_max=None, pixel_range=None).to_dict()

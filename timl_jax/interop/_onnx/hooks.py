@@ -35,6 +35,7 @@ def check(layer: Layer, params: Arrays, state: Arrays, shapes: Sequence[Shape], 
     except Exception as error:  # its errors have no common base
         cause = " ".join(str(error).split())
         raise ArgumentError(f"ONNX Runtime cannot run what its to_onnx writes at opset {opset}: {cause:.400}") from None
+    params, state = jax.device_put((params, state))
     apply = jax.jit(functools.partial(layer.apply, params, state, Context(seed=jax.random.key(0))))
     for case, found in zip(cases, results, strict=True):
         with jax.default_matmul_precision("highest"):

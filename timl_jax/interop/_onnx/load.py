@@ -41,7 +41,7 @@ def load_onnx(
 
     Args:
         mean: for `predict` and `fit`, which give the net `(pixel - mean) · scale` for pixels in 0..255. Each is a
-            number or one a channel. A file from `export_onnx` does that itself, and needs neither.
+            number or one a channel. A file from `export_onnx` does that itself, and takes neither.
         bgr: whether the net takes BGR. You always give it RGB, and `mean` and `scale` are in the net's order.
         input_shape: (channels, height, width) or (height, width), if the file leaves it open or to override it.
         task: by default the one that `export_onnx` recorded. In other files, one score a class is classification,
@@ -55,6 +55,9 @@ def load_onnx(
         net, params, state = _net(file, input_shape, is_own=own is not None)
         options, framing = own or _defaults(net)
         if mean is not None or stated["scale"] is not None:
+            if own and net.rescales_input:
+                options_name = cure("mean and scale", "--mean and --scale")
+                raise ArgumentError(f"it takes raw pixels and normalises them itself; leave out {options_name}")
             framing |= {"pixel_max": 255, "pixel_range": None}
         transform = Transform(**stated, **framing)
         for name in ("mean", "scale"):

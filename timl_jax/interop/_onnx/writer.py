@@ -50,7 +50,7 @@ class Writer:
 
     def _constant(self, value: Any, name: str) -> str:
         array = np.asarray(value)
-        if array.dtype != np.int8:  # the type of a quantiser's zero
+        if array.dtype not in (np.int8, bool):  # int8 is the type of a quantiser's zero
             array = array.astype(np.int64 if array.dtype.kind == "i" and not isinstance(value, int) else np.float32)
         self._constants.append(self._onnx.numpy_helper.from_array(array, name))
         return name
