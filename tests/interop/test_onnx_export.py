@@ -173,3 +173,16 @@ def test_the_command_scores_int8_on_images_that_neither_trained_nor_calibrated(t
 def test_a_wrong_option_is_named(trained, tmp_path, options, message):
     with refuses(message):
         export_onnx(trained[0], tmp_path / "a.onnx", **options)
+
+
+def test_int8_leaves_out_rare_extremes_only_where_that_helps(tmp_path):
+    images, path = np.random.default_rng(0).uniform(0, 1, (512, 1, 1, 1)).astype("f"), tmp_path / "a.onnx"
+    images[0] = 30
+    errors = []
+    for last in (L.Tanh(), L.Linear()):
+        net = timl.Net((1, 1, 1), [L.Conv(1, 1, bias=False), last])
+        model = timl.Model(net, {"conv1": {"weight": np.ones((1, 1, 1, 1), "f")}}, task="features")
+        export_onnx(model, path, int8=timl.data.Dataset(images[:128], np.zeros(128)))
+        errors.append(np.abs(run(path, images)[net.heads[0]] - model.predict(images)).max())
+    # The whole range has steps of 30 / 255, and so errors of half that.
+    assert errors[0] < 0.02 and errors[1] < 0.06

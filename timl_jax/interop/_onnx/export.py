@@ -11,7 +11,7 @@ from timl_jax._extras import require
 from timl_jax._files import PathLike, check_writable, replacing
 from timl_jax.data import Dataset
 from timl_jax.data._transform import source_pixels
-from timl_jax.interop._onnx import hooks, metadata, quantize, runtime
+from timl_jax.interop._onnx import hooks, metadata, quantize
 from timl_jax.interop._onnx.writer import Writer
 from timl_jax.layers import OnnxGraph, Quantize
 from timl_jax.model.model import Model
@@ -63,14 +63,16 @@ def serialized(model: Model, *, opset: int, batch_size: int | None, logits: bool
     if int8 is not None and any(isinstance(layer, Quantize) for layer in model.net.layers):
         raise ArgumentError("this model came from an int8 file; make int8 from the model that it was made from")
     images = None if int8 is None else quantize.calibration_images(model, int8)
-    proto, in_float = _graph(model, opset, batch_size, logits)
+    proto, in_float = _graph(model, opset, logits)
     if images is not None:
-        proto = quantize.quantized(proto, runtime.raw_batches(model, images, batch_size), in_float)
+        proto = quantize.quantized(proto, model, images, in_float)
+    for port in (*proto.graph.input, *proto.graph.output) if batch_size else ():
+        port.type.tensor_type.shape.dim[0].dim_value = batch_size
     onnx.helper.set_model_props(proto, metadata.write(model))
     return proto.SerializeToString()
 
 
-def _graph(model: Model, opset: int, batch_size: int | None, logits: bool) -> tuple[Any, list[str]]:
+def _graph(model: Model, opset: int, logits: bool) -> tuple[Any, list[str]]:
     """Give the graph, and the names of the nodes before and after the net's own work."""
     heads, (params, state), writer = model.heads, jax.device_get(model.weights), Writer(opset)
     net = heads.logits if heads.task.has_classes else model.net
@@ -92,7 +94,7 @@ def _graph(model: Model, opset: int, batch_size: int | None, logits: bool) -> tu
             y = graph.over_channels("Softmax", y) if heads.task.picks_one else graph.op("Sigmoid", y)
         outputs[head] = y, net.shapes[head]
     around = [node.name for node in (*writer.nodes[:first], *writer.nodes[last:])]
-    return writer.model({INPUT: model.raw_shape}, outputs, batch_size), around
+    return writer.model({INPUT: model.raw_shape}, outputs), around
 
 
 def _transform(graph: OnnxGraph, model: Model) -> str:

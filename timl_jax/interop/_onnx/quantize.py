@@ -1,7 +1,8 @@
 """An exported graph in int8, by ONNX Runtime's quantiser."""
 
+import itertools
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,13 @@ import numpy as np
 from timl_jax._errors import ArgumentError, DTypeError
 from timl_jax._extras import require
 from timl_jax.data import Dataset
+from timl_jax.interop._onnx import runtime
 from timl_jax.model.model import Model
+from timl_jax.net.graph import INPUT
 
-CALIBRATION_IMAGES = 512
+CALIBRATION_IMAGES, _JUDGES = 512, 128
+# A value's range is that over all batches of some size, or the mean of theirs, which leaves out rare extremes.
+_RANGES = [(16, False), (16, True), (2, True)]
 
 
 def calibration_rows(count: int) -> np.ndarray:
@@ -32,23 +37,38 @@ def calibration_images(model: Model, data: Dataset) -> np.ndarray:
     return images
 
 
-def quantized(proto: Any, batches: Iterable[np.ndarray], in_float: Sequence[str]) -> Any:
-    """Fold the batch normalisations, and write QDQ nodes with a scale for each filter, but for the nodes `in_float`."""
+def quantized(proto: Any, model: Model, images: np.ndarray, in_float: Sequence[str]) -> Any:
+    """Fold the batch normalisations, and write QDQ nodes with a scale for each filter, but for the nodes `in_float`.
+
+    Of the `_RANGES`, it keeps the one whose output is nearest to the float one.
+    """
     onnx, tools = require("onnx", "onnx"), require("onnxruntime.quantization", "onnx")
-    feeds = ({proto.graph.input[0].name: batch} for batch in batches)
+    images = images[np.random.default_rng(0).permutation(len(images))]
+    expected = runtime.main_output(proto.SerializeToString(), model, judges := images[:_JUDGES])
 
     class Reader(tools.CalibrationDataReader):  # type: ignore[name-defined]
+        def __init__(self, batch_size: int) -> None:
+            self.feeds = ({INPUT: batch} for batch in runtime.raw_batches(model, images, batch_size))
+
         def get_next(self) -> dict[str, np.ndarray] | None:
-            return next(feeds, None)
+            return next(self.feeds, None)
+
+    def error(content: bytes) -> float:
+        return np.nansum(np.square(runtime.main_output(content, model, judges) - expected))
 
     with tempfile.TemporaryDirectory() as folder:
         plain, folded, small = (str(Path(folder, f"{name}.onnx")) for name in ("plain", "folded", "small"))
         onnx.save(proto, plain)
         tools.quant_pre_process(plain, folded, skip_symbolic_shape=True)
-        options = {"quant_format": tools.QuantFormat.QDQ, "per_channel": True, "nodes_to_exclude": list(in_float)}
-        tools.quantize_static(folded, small, Reader(), **options)
-        result = onnx.load(small)
+
+        def candidate(batch_size: int, averaged: bool) -> bytes:
+            options = {"quant_format": tools.QuantFormat.QDQ, "per_channel": True, "nodes_to_exclude": list(in_float)}
+            extras = {"CalibMovingAverage": averaged}
+            tools.quantize_static(folded, small, Reader(batch_size), **options, extra_options=extras)
+            return Path(small).read_bytes()
+
+        best = onnx.load_model_from_string(min(itertools.starmap(candidate, _RANGES), key=error))
     # The tools declare domains that no node uses, which other runtimes refuse.
-    proto.graph.CopyFrom(result.graph)
+    proto.graph.CopyFrom(best.graph)
     proto.graph.ClearField("value_info")
     return proto

@@ -24,14 +24,12 @@ class Writer:
         names = {id(array): f"{owner}.{part}" for part, array in (weights or {}).items()}
         return OnnxGraph(functools.partial(self._node, owner, names), self.opset, shapes)
 
-    def model(
-        self, inputs: Mapping[str, Shape], outputs: Mapping[str, tuple[str, Shape]], batch_size: int | None = None
-    ) -> Any:
+    def model(self, inputs: Mapping[str, Shape], outputs: Mapping[str, tuple[str, Shape]]) -> Any:
         """Finish the graph. Each output is the value that it shows, and one example's shape."""
         helper, versions = self._onnx.helper, [self._onnx.helper.make_opsetid("", self.opset)]
 
         def port(name: str, shape: Shape) -> Any:
-            return helper.make_tensor_value_info(name, self._onnx.TensorProto.FLOAT, [batch_size or "batch", *shape])
+            return helper.make_tensor_value_info(name, self._onnx.TensorProto.FLOAT, ["batch", *shape])
 
         ends = [helper.make_node("Identity", [x], [name], f"{name}/output") for name, (x, _) in outputs.items()]
         ports = [port(*each) for each in inputs.items()], [port(name, shape) for name, (_, shape) in outputs.items()]
