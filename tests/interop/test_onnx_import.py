@@ -126,6 +126,32 @@ GRAPHS = {
         ),
         None,
     ),
+    "a constant joined on": (
+        graph("y = Concat<axis=1>(c, x)", shape="3,4,6,8", c=normal(1, 2, 6, 8).repeat(3, 0)),
+        None,
+    ),
+    "adaptive pooling by tables": (
+        graph(
+            """t = Transpose<perm=[2,3,0,1]>(x) g = GatherND(t, places) b = Transpose<perm=[2,3,0,1]>(g)
+            y = Where(mask, half, b)""",
+            places=np.random.default_rng(0).integers(-6, 6, (3, 5, 2)),
+            mask=np.arange(5) > 2,
+            half=0.5,
+        ),
+        None,
+    ),
+    "LRN's pooling as PyTorch writes it": (
+        graph(
+            "u = Unsqueeze(x, one) p = Pad(u, pads) a = AveragePool<kernel_shape=[3,1,1]>(p) y = Squeeze(a, one)",
+            one=[1],
+            pads=[0, 0, 1, 0, 0, 0, 0, 1, 0, 0],
+        ),
+        None,
+    ),
+    "a product of weights": (
+        graph("w = MatMul(a, b) c = Conv(x, w) y = Celu<alpha=0.5>(c)", a=(2, 4, 3, 1), b=(1, 3)),
+        None,
+    ),
     "two outputs": (graph("y = Relu(x) z = Conv(y, w, b)", outputs="y z", **CONV), None),
 }
 
@@ -174,6 +200,24 @@ def test_an_open_size_is_asked_for_and_a_stated_one_can_be_changed(path):
         assert_close(model.apply(X), reference.conv2d(X, normal(*CONV["w"], seed=1)))
 
 
+def test_pooling_a_whole_image_still_does_at_another_size_and_a_fixed_reshape_is_named(path):
+    onnx.save(graph("y = MaxPool<kernel_shape=[5,5]>(x)", shape="1,4,5,5"), path)
+    assert_close(load_onnx(path, input_shape=(6, 8)).apply(X), X.max((2, 3), keepdims=True))
+    onnx.save(graph("y = Reshape(x, to)", shape="1,4,5,5", to=[1, 20, 5]), path)
+    with refuses(r"made for \(4, 5, 5\).*free height and width"):
+        load_onnx(path, input_shape=(6, 8))
+
+
+@pytest.mark.parametrize("outputs", ["y e", "e y"])
+def test_an_embedding_beside_the_scores_is_only_an_output(path, outputs):
+    body = "f = Flatten(x) e = MatMul(f, v) y = MatMul(e, w)"
+    onnx.save(graph(body, outputs=outputs, v=normal(192, 7) / 30, w=(7, 3)), path)
+    model, expected = load_onnx(path), run(path, X)
+    assert_close(model.predict(X), expected | {"y": reference.softmax(expected["y"])})
+    shapes = model.with_classes(["a", "b"]).net.shapes
+    assert (model.task, shapes["y"], shapes["e"]) == ("classification", (2,), (7,))
+
+
 def test_an_imported_classifier_preprocesses_trains_and_saves(path, tmp_path, digits):
     body = "c = Conv(x, k) r = Relu(c) f = Flatten(r) g = Gemm<transB=1>(f, w) y = Softmax(g)"
     onnx.save(graph(body, shape="1,1,8,8", k=(8, 1, 3, 3), w=normal(3, 288) / 20), path)
@@ -189,7 +233,7 @@ def test_a_deep_net_whose_normalisation_was_folded_fine_tunes_gently_and_resumes
         net = timl.Net((1, 2, 2), [*block * 10, L.Dense(2)])
         return defaults.Recipe.choose(timl.Model(net, *busy_weights(net)), None, 1).learning_rate
 
-    assert (rate(L.Conv(2, 1), L.Relu()), rate(L.Conv(2, 1), L.BatchNorm())) == (3e-5, 5e-4)
+    assert (rate(L.Conv(2, 1), L.Relu()), rate(L.Conv(2, 1), L.Conv(2, 1), L.LayerNorm())) == (3e-5, 5e-4)
     net, data = timl.Net((1, 2, 2), [L.Conv(2, 1), L.Dense(2)]), timl.data.Dataset(normal(8, 1, 2, 2), [0, 1] * 4)
     fit = functools.partial(timl.fit, timl.Model(net, *busy_weights(net)), data, epochs=2, progress=False)
     whole, _ = fit()
@@ -256,6 +300,7 @@ BAD = {
     "Resize.*factor must be between": graph("y = Resize(x, , by)", by=[1.0, 1.0, 1e9, 1e9]),
     "ConstantOfShape.*limit": graph("c = ConstantOfShape(s) y = Add(x, c)", s=[10**6, 10**6]),
     "Range.*limit": graph("c = Range(a, b, d) y = Add(x, c)", a=0.0, b=1e12, d=1.0),
+    "MatMul.*limit": graph("c = ConstantOfShape(s) m = MatMul(c, c) y = Add(x, m)", s=[10**4, 10**4]),
     "Tile.*limit": graph("y = Tile(x, r)", r=[1, 1, 10**9, 1]),
     "Conv.*limit": graph("y = Conv<pads=[1000000000,0,0,0]>(x, w, b)", **CONV),
     "20,001 nodes": graph(" ".join(f"v{n} = Relu(x)" for n in range(20_000)) + " y = Relu(x)"),

@@ -17,10 +17,11 @@ from timl_jax._tasks import Task, TaskName
 from timl_jax.data import Dataset, Transform
 from timl_jax.data._classes import numbered
 from timl_jax.data._pixels import PixelRange
-from timl_jax.layers import BatchNorm, Conv, GroupNorm, LayerNorm
+from timl_jax.layers import BatchNorm, Conv, ConvTranspose, Dense, GroupNorm, LayerNorm
 from timl_jax.model.heads import task_for_targets
 from timl_jax.model.model import Model
 from timl_jax.model.objective import Cost
+from timl_jax.net.graph import INPUT
 from timl_jax.net.net import Net
 
 ClassWeight = Sequence[float] | Mapping[str, float] | Literal["balanced"] | None
@@ -142,16 +143,18 @@ class Recipe(NamedTuple):
             return cls(float(_checks.within("learning_rate", learning_rate, 0)), steps)
         if model.params is not None:
             head = next((each.name for each in model.net.layers[::-1] if each.name in params), None)
-            return cls(resumed or (3e-5 if _bare_convolutions(model.net) >= _DEEP else 5e-4), steps, head)
+            return cls(resumed or (3e-5 if _bare_depth(model.net) >= _DEEP else 5e-4), steps, head)
         fan_in = max((math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(params)), default=1)
         return cls(min(3e-3, 0.1 / math.sqrt(fan_in)), steps)
 
 
-def _bare_convolutions(net: Net) -> int:
-    """Count those over images that no normalisation follows. Through many, the effects of a step multiply."""
-    normalised = {each.inputs[0] for each in net.layers if isinstance(each, BatchNorm | GroupNorm | LayerNorm)}
-    bare = (each for each in net.layers if isinstance(each, Conv) and each.name not in normalised)
-    return sum(net.shapes[each.name][1:] != (1, 1) for each in bare)
+def _bare_depth(net: Net) -> int:
+    """Count the most layers of weights in a row without a normalisation. Along them, a step's effects multiply."""
+    depths = {INPUT: 0}
+    for layer in net.layers:
+        depth = max(depths[source] for source in layer.inputs) + isinstance(layer, Conv | ConvTranspose | Dense)
+        depths[layer.name] = 0 if isinstance(layer, BatchNorm | GroupNorm | LayerNorm) else depth
+    return max(depths.values())
 
 
 @functools.lru_cache(maxsize=32)  # the same optimiser object lets a second run skip compiling

@@ -35,13 +35,13 @@ def joined(layer: L.Layer, *values: Value) -> Value:
     return values[0].at(values[0].draft.add(layer, *keys), order).expanded(shape)
 
 
-def affine(x: Value, scale: Any = None, shift: Any = None) -> Value:
-    """Multiply by a constant, or add one. One value a channel is trained, unless it works on the raw image."""
+def affine(x: Value, scale: Any = None, shift: Any = None, *, fixed: bool = False) -> Value:
+    """Multiply by a constant, or add one. One value a channel is trained, unless `fixed` or on the raw image."""
     constant = np.asarray(shift if scale is None else scale, np.float32)
     x = x.expanded(constant.shape)
     values, part = x.aligned(constant), "shift" if scale is None else "scale"
     per_channel = constant.ndim > 0 and values.size == len(values) == x.example[0]
-    if per_channel and x.key in x.draft.learned:
+    if per_channel and not fixed and x.key in x.draft.learned:
         values = values.ravel()
         weights = {"scale": np.ones_like(values), "bias": values} if scale is None else {"scale": values}
         return dataclasses.replace(x, key=x.draft.add(L.Scale(bias=scale is None), x.key, fixed=False, **weights))
@@ -121,6 +121,24 @@ def _prelu(node: Node) -> Value:
 
 def _selu(node: Node) -> Value:
     return affine(_pointwise(node.inputs[0], L.Elu(node.get("alpha"))), node.get("gamma"))
+
+
+def _celu(node: Node) -> Value:
+    return affine(_pointwise(affine(node.inputs[0], 1 / node.get("alpha")), L.Elu()), node.get("alpha"))
+
+
+def _where(node: Node) -> Value:
+    """Choose by a constant mask. Unlike in the file, a NaN shows even where it is not chosen."""
+    mask, (a, b) = node.array(0), node.inputs[1:]
+    parts = [_masked(each, chosen) for each, chosen in ((a, mask), (b, ~mask))]
+    if all(isinstance(each, Value) for each in parts):
+        return joined(L.Add(), *parts)
+    x, constant = parts if isinstance(a, Value) else parts[::-1]
+    return affine(x, shift=constant, fixed=True) if constant.any() else x.expanded(constant.shape)
+
+
+def _masked(x: Any, mask: np.ndarray) -> Any:
+    return affine(x, mask, fixed=True) if isinstance(x, Value) else np.where(mask, x, 0)
 
 
 def _mish(node: Node) -> Value:
@@ -203,6 +221,7 @@ CONVERTERS: dict[str, Converter] = {
     "Add": lambda node: _add(*node.inputs),
     "Cast": _cast,
     "CastLike": _cast,
+    "Celu": _celu,
     "Clip": _clip_node,
     "DequantizeLinear": _dequantize,
     "Div": lambda node: _divide(*node.inputs),
@@ -242,4 +261,5 @@ CONVERTERS: dict[str, Converter] = {
     "Sum": lambda node: functools.reduce(_add, node.inputs),
     "Swish": lambda node: _multiply(node.inputs[0], _pointwise(affine(node.inputs[0], node.get("alpha")), L.Sigmoid())),
     "Tanh": _always(L.Tanh()),
+    "Where": _where,
 }

@@ -12,13 +12,13 @@ from timl_jax.interop._onnx.file import MAX_CONSTANT_VALUES, File, Node
 
 # These read only their input's shape.
 OF_SHAPES = frozenset({"Shape", "Size"})
-# The time that each takes is in proportion to its inputs and outputs.
+# The time that each takes is in proportion to its inputs and outputs, but for MatMul.
 FOLDED = OF_SHAPES | frozenset(
-    """Abs Add And BatchNormalization Cast CastLike Ceil Clip Concat Constant ConstantOfShape Cos DequantizeLinear Div
-    Equal Exp Expand Flatten Floor Gather Greater GreaterOrEqual Identity If Less LessOrEqual Log Max Min Mod Mul Neg
-    Not Or Pad Pow QuantizeLinear Range Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu
-    Reshape Round ScatterND Sigmoid Sign Sin Slice Softmax Split Sqrt Squeeze Sub Tanh Tile Transpose Unsqueeze
-    Where""".split()
+    """Abs Add And BatchNormalization Cast CastLike Ceil Clip Concat Constant ConstantOfShape Cos CumSum
+    DequantizeLinear Div Equal Exp Expand Flatten Floor Gather Greater GreaterOrEqual Identity If Less LessOrEqual
+    Log MatMul Max Min Mod Mul Neg Not Or Pad Pow QuantizeLinear Range Reciprocal ReduceL2 ReduceMax ReduceMean
+    ReduceMin ReduceProd ReduceSum Relu Reshape Round ScatterND Sigmoid Sign Sin Slice Softmax Split Sqrt Squeeze Sub Tanh
+    Tile Transpose Unsqueeze Where""".split()
 )
 
 
@@ -42,7 +42,8 @@ class Folder:
             return [np.broadcast_to(self._attribute(node, np.float32(0)).reshape(()), shape)]
         given = {name: x for name, x in zip(node.proto.input, node.inputs, strict=True) if name}
         for shape in self._output_shapes(node, given):
-            self._left -= math.prod(_within(shape, min(self._left, MAX_CONSTANT_VALUES)))
+            passes = 1 + node.inputs[0].shape[-1] // 16 if node.kind == "MatMul" else 1
+            self._left -= passes * math.prod(_within(shape, min(self._left // passes, MAX_CONSTANT_VALUES)))
         self._left -= sum(x.size for x in given.values()) // 4
         if node.kind == "BatchNormalization":
             return [_normalized(node)]

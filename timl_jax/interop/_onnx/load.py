@@ -1,6 +1,6 @@
 """Loading an ONNX file as a model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from timl_jax import _checks, _tasks
@@ -92,8 +92,23 @@ def _net(file: File, asked: Sequence[int] | None, is_own: bool) -> tuple[Net, Ar
     outputs = {port.name: _head(port.name, y, order) for port, y in zip(graph.output, found, strict=True)}
     simplify(draft, outputs)
     draft.shapes[INPUT] = wanted
-    # Other programs write their main output first, and a net's main head is its last.
-    return draft.finish(outputs if is_own else dict(reversed(outputs.items())))
+    main = list(outputs)[-1] if is_own else _main_output(draft, outputs)
+    try:
+        return draft.finish({name: outputs[name] for name in sorted(outputs, key=main.__eq__)})
+    except ArgumentError as error:
+        if wanted == own:
+            raise
+        advice = "export it at this size, or with a free height and width"
+        raise ArgumentError(f"it was made for {own}, and at {wanted}, {error}; {advice}") from None
+
+
+def _main_output(draft: Draft, outputs: Mapping[str, str]) -> str:
+    """Name the first output that no layer with weights goes on from, as a classifier does from an embedding."""
+    inner = set[str]()
+    for key, layer in reversed(draft.layers.items()):
+        if key in inner or draft.weights[key]:
+            inner.update(layer.inputs)
+    return next(name for name, key in outputs.items() if key not in inner)
 
 
 def _has_channels_last(graph: Any, name: str, sizes: Sequence[int | None]) -> bool:
@@ -135,7 +150,9 @@ def _head(name: str, y: Any, input_order: Shape) -> str:
 
 
 def _defaults(net: Net) -> tuple[dict[str, Any], dict[str, Any]]:
-    return {"task": _task(net)}, {"resize": True, "interpolation": "bilinear"}
+    """A side output of another width than the main one's is no second opinion on it, so it has no cost."""
+    others = {head: 0 for head in net.heads if net.shapes[head][0] != net.output_shape[0]}
+    return {"task": _task(net), "head_weights": others}, {"resize": True, "interpolation": "bilinear"}
 
 
 def _task(net: Net) -> TaskName:

@@ -42,10 +42,16 @@ def _squeeze(node: Node) -> Value:
 
 def _concat(node: Node) -> Value:
     values = [each for each in node.inputs if math.prod(each.shape)]
-    supported(all(isinstance(each, Value) for each in values), "joining a constant to the image's values")
-    first, *rest = values
+    like = next(each for each in values if isinstance(each, Value))
+    first, *rest = (each if isinstance(each, Value) else _constant(each, like, node.get("axis")) for each in values)
     layer = L.Concat(axis=first.own_axis(node.get("axis")))
     return first.through(layer, *(each.arranged(first.order) for each in rest)) if rest else first
+
+
+def _constant(array: np.ndarray, like: Value, axis: int) -> Value:
+    """Give a constant, which has the shape of a value but along one axis, as the output of a layer."""
+    x, values = like.taken(axis, range(1)).whole(), like.aligned(array.astype(np.float32))
+    return x.at(x.draft.add(L.Affine(values.shape), x.key, fixed=True, scale=np.zeros_like(values), shift=values))
 
 
 def _slice(node: Node) -> Value:
@@ -64,8 +70,20 @@ def _split(node: Node) -> list[Value]:
 
 
 def _gather(node: Node) -> Value:
+    return _gathered(node.inputs[0], node.inputs[0].place(node.get("axis")), node.array(1))
+
+
+def _gather_nd(node: Node) -> Value:
     indices, x = node.array(1), node.inputs[0]
-    axis = x.place(node.get("axis"))
+    supported(not node.get("batch_dims"), "batch_dims")
+    sizes, rest = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
+    places = np.ravel_multi_index(tuple(np.moveaxis(np.where(indices < 0, indices + sizes, indices), -1, 0)), sizes)
+    if x.batch_axis is None or x.batch_axis < len(sizes):
+        return _gathered(x.regrouped([math.prod(sizes), *rest]), 0, places)
+    return _gathered(x.reshaped([math.prod(sizes), *rest], x.batch_axis - len(sizes) + 1), 0, places)
+
+
+def _gathered(x: Value, axis: int, indices: np.ndarray) -> Value:
     if isinstance(x, Raveled):
         supported(indices.shape[:1] == (x.batch,), "mixing the examples of a batch")
         places = (indices.T - np.arange(x.batch) * x.shape[1]).T
@@ -76,7 +94,10 @@ def _gather(node: Node) -> Value:
     y = x.taken(axis, (indices.ravel() % x.shape[axis]).tolist())
     if indices.ndim == 0:
         return y.squeezed([axis])
-    return y if indices.ndim == 1 else y.regrouped([*y.shape[:axis], *indices.shape, *y.shape[axis + 1 :]])
+    if indices.ndim == 1:
+        return y
+    batch_axis = y.batch_axis and y.batch_axis + (indices.ndim - 1) * (y.batch_axis > axis)
+    return y.reshaped([*y.shape[:axis], *indices.shape, *y.shape[axis + 1 :]], batch_axis)
 
 
 def _tile(node: Node) -> Value:
@@ -87,7 +108,14 @@ def _tile(node: Node) -> Value:
 
 
 def _pad(node: Node) -> Value:
-    pads, x, mode = node.get("pads"), node.inputs[0], node.get("mode")
+    pads, x = node.get("pads"), node.inputs[0]
+    if x.rank == 5 and len(pads) == 10 and not any(pads[3:5] + pads[8:]):  # as in PyTorch's LRN
+        y = _padded(node, x.regrouped([*x.shape[:3], math.prod(x.shape[3:])]), pads[:4] + pads[5:9])
+        return y.regrouped([*y.shape[:3], *x.shape[3:]])
+    return _padded(node, x, pads)
+
+
+def _padded(node: Node, x: Value, pads: list[int]) -> Value:
     sides, axes = [[0, 0], [0, 0], [0, 0]], node.get("axes", range(x.rank))
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         x = x.taken(axis, range(max(-before, 0), x.shape[axis] + min(after, 0)))
@@ -99,7 +127,7 @@ def _pad(node: Node) -> Value:
     value = float(np.clip(np.ravel(node.get("constant_value", node.get("value", 0)))[0], -9e37, 9e37))
     channels, *both = map(brief, sides)
     padding = brief(both) if all(isinstance(each, int) for each in both) else tuple(both)
-    return x.through(L.Pad(padding, mode=mode, value=value, channels=channels))
+    return x.through(L.Pad(padding, mode=node.get("mode"), value=value, channels=channels))
 
 
 def _depth_to_space(node: Node) -> Value:
@@ -181,6 +209,7 @@ CONVERTERS: dict[str, Converter] = {
     "Expand": lambda node: node.inputs[0].expanded(node.get("shape", [])),
     "Flatten": _flatten,
     "Gather": _gather,
+    "GatherND": _gather_nd,
     "Pad": _pad,
     "Reshape": _reshape,
     "Resize": _resize,

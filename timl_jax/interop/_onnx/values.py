@@ -135,8 +135,9 @@ class Value:
         if isinstance(earlier := x.draft.layers.get(key), L.Reshape | L.Flatten):
             key = earlier.inputs[0]
         if example != x.draft.shapes[key]:
-            # A head of class scores may get another width.
+            # A head of class scores may get another width, and a row of all the pixels another length.
             to = (-1, *example[1:]) if math.prod(example[1:]) == 1 else example
+            to = (to[0], -1) if len(to) == 2 and to[0] == x.draft.shapes[key][0] else to
             key = x.draft.add(L.Flatten() if len(to) == 1 else L.Reshape(to), key)
         return x.at(key, plain_order(len(shape), batch_axis))
 

@@ -24,10 +24,17 @@ def _on_images(make: Callable[[Node, Value], Value]) -> Converter:
     def convert(node: Node) -> Value:
         node.array(1)
         x = node.inputs[0]
+        if x.rank == 5 and node.kind == "AveragePool" and _is_along_first_axis(node):  # as in PyTorch's LRN
+            y = make(node, x.regrouped([*x.shape[:3], math.prod(x.shape[3:])]).arranged())
+            return y.regrouped([*y.shape[:3], *x.shape[3:]])
         supported(x.rank in (3, 4), f"an input of rank {x.rank}")
         return make(node, x.arranged()) if x.rank == 4 else make(node, x.unsqueezed([3]).arranged()).squeezed([3])
 
     return convert
+
+
+def _is_along_first_axis(node: Node) -> bool:
+    return node.get("kernel_shape")[1:] == node.get("strides", [1] * 3)[1:] == [1, 1] and not any(node.get("pads", []))
 
 
 def _sides(node: Node, name: str, default: int) -> list[int]:
@@ -81,10 +88,10 @@ def _pool(node: Node, x: Value) -> Value:
     options = _geometry(node, x, window := _sides(node, "kernel_shape", 1))
     supported(options.pop("dilation") == 1, "a dilated pooling")
     options["ceil_mode"] = bool(node.get("ceil_mode"))
+    if tuple(window) == x.shape[2:] and options["padding"] == 0:  # this still holds at another input size
+        return reduced(x, "max" if node.kind == "MaxPool" else "mean", [2, 3])
     if node.kind == "MaxPool":
         return x.through(L.MaxPool(brief(window), **options))
-    if tuple(window) == x.shape[2:] and options["padding"] == 0:
-        return reduced(x, "mean", [2, 3])
     return x.through(L.MeanPool(brief(window), **options, count_padding=bool(node.get("count_include_pad"))))
 
 
