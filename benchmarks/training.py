@@ -47,7 +47,7 @@ def plain_step(net, dtype, carry, images, labels):
 def measure(net, batch, options, plain):
     """Give each contender's seconds a step, and the seconds that `fit` spent compiling."""
     cost = batch * sum(row[-1] for row in net.summary().rows)
-    steps = int(np.clip(2e12 / cost, 40, 400) if pytorch.GPU else np.clip(1.2e10 / cost, 3, 50))
+    steps = int(np.clip(2e12 / cost, 40, 400) if pytorch.GPU else np.clip(1.2e10 / cost, 3 if plain else 8, 50))
     dtype = jnp.bfloat16 if options.bfloat16 else jnp.float32
     model, (images, labels) = nets.new_model(net), nets.pixels(net, steps * batch)
     expected = np.asarray(timl.put(model, "cpu").apply(timl.put(model.transform(images[:2]), "cpu")))

@@ -17,8 +17,8 @@ FOLDED = OF_SHAPES | frozenset(
     """Abs Add And BatchNormalization Cast CastLike Ceil Clip Concat Constant ConstantOfShape Cos CumSum
     DequantizeLinear Div Equal Exp Expand Flatten Floor Gather Greater GreaterOrEqual Identity If Less LessOrEqual
     Log MatMul Max Min Mod Mul Neg Not Or Pad Pow QuantizeLinear Range Reciprocal ReduceL2 ReduceMax ReduceMean
-    ReduceMin ReduceProd ReduceSum Relu Reshape Round ScatterND Sigmoid Sign Sin Slice Softmax Split Sqrt Squeeze Sub Tanh
-    Tile Transpose Unsqueeze Where""".split()
+    ReduceMin ReduceProd ReduceSum Relu Reshape Round ScatterND Sigmoid Sign Sin Slice Softmax Split Sqrt Squeeze
+    Sub Tanh Tile Transpose Unsqueeze Where""".split()
 )
 
 
