@@ -12,6 +12,7 @@ from timl_jax._checks import Shape
 from timl_jax.layers._contract import Arrays, Context, Unary, per_channel
 from timl_jax.layers._onnx import OnnxGraph
 from timl_jax.ops import activations
+from timl_jax.ops.finish import finish
 
 
 class Pointwise(Unary, layout="NHWC"):
@@ -96,7 +97,7 @@ class Silu(Pointwise):
     """`x · sigmoid(x)`, which is also called swish."""
 
     def function(self, x: Array) -> Array:
-        return activations.FUSIBLE["silu"](x)
+        return finish(x, activation="silu")
 
     def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
         return graph.op("Mul", inputs[0], graph.op("Sigmoid", inputs[0]))
@@ -109,7 +110,7 @@ class Gelu(Pointwise):
     approximate: bool = False
 
     def function(self, x: Array) -> Array:
-        return jax.nn.gelu(x, approximate=True) if self.approximate else activations.FUSIBLE["gelu"](x)
+        return jax.nn.gelu(x, approximate=True) if self.approximate else finish(x, activation="gelu")
 
     def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
         op, x = graph.op, inputs[0]

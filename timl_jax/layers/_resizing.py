@@ -15,7 +15,7 @@ from timl_jax._errors import ArgumentError
 from timl_jax._windows import MAX_GROWN_SIDE, MAX_PADDING
 from timl_jax.layers._contract import Arrays, Context, Layer, example_shape, image_size, only
 from timl_jax.layers._onnx import OnnxGraph
-from timl_jax.ops.resize import Alignment, Method, Stretch, resize
+from timl_jax.ops.resize import Alignment, Border, Method, Stretch, resize
 
 _ONNX_ALIGNMENTS = {"centers": "half_pixel", "corners": "align_corners", "origin": "asymmetric"}
 
@@ -156,9 +156,12 @@ class Pad(Layer, layout="NHWC"):
         return tuple(size + sum(sides) for size, sides in zip(shape, self.sides, strict=True))
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
-        channels, rows, cols = self.sides
-        value = {"constant_values": self.value} if self.mode == "constant" else {}
-        return jnp.pad(inputs[0], [(0, 0), rows, cols, channels], self.mode, **value), state
+        x, (channels, rows, cols) = inputs[0], self.sides
+        if self.mode == "constant":
+            return jnp.pad(x, [(0, 0), rows, cols, channels], constant_values=self.value), state
+        pairs = zip(x.shape[1:3], (rows, cols), strict=True)
+        y = resize(x, *(Border(size, size + sum(sides), sides[0], self.mode) for size, sides in pairs))
+        return jnp.pad(y, [(0, 0)] * 3 + [channels], self.mode), state
 
     def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
         x, (before, after) = inputs[0], zip(*self.sides, strict=True)

@@ -13,9 +13,8 @@ from timl_jax import _checks
 from timl_jax.kernels.kernel import Kernel, Target
 from timl_jax.kernels.layer_norm import LayerNorm
 from timl_jax.ops import native
-from timl_jax.ops.finish import finish
+from timl_jax.ops.finish import finish_by_batch
 from timl_jax.ops.layout import along
-from timl_jax.ops.moments import Population, moments
 
 
 def group_norm(x: jax.Array, scale: ArrayLike, bias: ArrayLike, groups: int, eps: float) -> jax.Array:
@@ -24,11 +23,7 @@ def group_norm(x: jax.Array, scale: ArrayLike, bias: ArrayLike, groups: int, eps
     scale, bias = jnp.asarray(scale, wide.dtype), jnp.asarray(bias, wide.dtype)
 
     def one(example: jax.Array) -> jax.Array:
-        pixels = example.reshape(-1, example.shape[-1])
-        means, variances = (each.reshape(groups, width) for each in moments(pixels, None, Population(1)))
-        mean = means[:, :1] + (means - means[:, :1]).mean(1, keepdims=True)
-        invstd = lax.rsqrt((variances + jnp.square(means - mean)).mean(1) + eps)
-        return finish(example, mean=mean.repeat(width), gain=invstd.repeat(width) * scale, offset=bias)
+        return finish_by_batch(example[None], scale, bias, eps=eps, mask=None, axis_name=None, width=width).output[0]
 
     return jax.vmap(one)(wide).astype(x.dtype)
 

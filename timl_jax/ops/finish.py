@@ -61,9 +61,13 @@ def finish_by_batch(
     residual: jax.Array | None = None,
     activation: str | None = None,
     pool: Pool | None = None,
+    width: int = 1,
 ) -> Normalized:
-    """Apply the steps with the batch's own mean, and a gain of `scale / sqrt(variance + eps)`."""
-    population, arrays = Population(x.ndim - 1, axis_name), _given(x=x, offset=offset, residual=residual)
+    """Apply the steps with the batch's own mean, and a gain of `scale / sqrt(variance + eps)`.
+
+    Each run of `width` channels shares its statistics.
+    """
+    population, arrays = Population(x.ndim - 1, axis_name, width), _given(x=x, offset=offset, residual=residual)
     if native.takes(scale, mask, *arrays.values()):
         return _by_batch(Finish(x.shape, activation, pool), population, eps, arrays, scale, mask)
     mean, variance = moments(_checks.widened(x := stored(x)), mask, population)
@@ -170,7 +174,7 @@ def _by_batch_jvp(steps: Finish, population: Population, eps: float, primals: An
     found = _run(steps, arrays, differentiated=True)
     saved, size = _saved(steps, arrays, found), population.size(arrays["x"], mask)
     direct, total, spread = _push(steps, saved | _given(mask=mask), {"x": moves["x"]}, also=("level", "slope"))
-    mean_move, variance_move = population.across(total) / size, population.across(spread) * (2 / size)
+    mean_move, variance_move = population.shared(total) / size, population.shared(spread) * (2 / size)
     rest = {
         "gain": _gain(scale_move, variance, eps) - variance_move * (arrays["gain"] / (2 * (variance + eps))),
         "offset": moves["offset"] - mean_move * arrays["gain"],

@@ -17,17 +17,22 @@ from timl_jax.ops.layout import along
 
 
 class Population(NamedTuple):
-    """Which values of an array make up each channel's statistics. Its first axis is the batch."""
+    """Which values of an array make up each channel's statistics. Its first axis is the batch.
+
+    Attributes:
+        width: how many neighbouring channels share their statistics.
+    """
 
     channel_axis: int
     axis_name: Hashable | None = None
+    width: int = 1
 
     def total(self, x: jax.Array, where: jax.Array | None) -> jax.Array:
         """Sum each channel's values, on every device."""
         if where is not None:  # masking each example's sums is cheaper than masking its values
             x = x.sum([axis for axis in range(1, x.ndim) if axis != self.channel_axis], keepdims=True)
             x = jnp.where(along(where, 0, x.ndim), x, 0)
-        return self.across(x.sum([axis for axis in range(x.ndim) if axis != self.channel_axis]))
+        return self.shared(x.sum([axis for axis in range(x.ndim) if axis != self.channel_axis]))
 
     def size(self, x: jax.Array, where: jax.Array | None) -> Any:
         """Count each channel's values, on every device."""
@@ -41,6 +46,11 @@ class Population(NamedTuple):
     def centred(self, x: jax.Array, centre: jax.Array) -> jax.Array:
         """Subtract one value from each channel."""
         return x - along(centre, self.channel_axis, x.ndim)
+
+    def shared(self, sums: jax.Array) -> jax.Array:
+        """Add one value a channel over the devices, and average it over the channels of its group."""
+        sums = self.across(sums)
+        return sums if self.width == 1 else sums.reshape(-1, self.width).mean(1).repeat(self.width)
 
     def across(self, x: Any) -> Any:
         """Sum over the devices."""
@@ -71,12 +81,12 @@ def moments(x: jax.Array, where: jax.Array | None, population: Population) -> tu
     arrays = [x] if where is None else [x, where]
     operation = _OnOneDevice(x.shape, population.channel_axis, where is not None)
     centre, rest, variance = native.run(operation, *arrays) if native.takes(*arrays) else operation.plain(*arrays)
-    if population.axis_name is None:
+    if population.axis_name is None and population.width == 1:
         return centre + rest, variance
     share = Population(population.channel_axis).size(x, where) / population.size(x, where)
 
     def average(values: jax.Array) -> jax.Array:
-        return population.across(jnp.where(share == 0, 0, values) * share)
+        return population.shared(jnp.where(share == 0, 0, values) * share)
 
     common = average(centre)
     shift = average(offset := centre - common + rest)

@@ -1,4 +1,4 @@
-"""Nearest and bilinear resizing of NHWC images."""
+"""NHWC images at another size: nearest and bilinear resizing, and borders of their own pixels."""
 
 import dataclasses
 import functools
@@ -22,11 +22,30 @@ Alignment = Literal["centers", "corners", "origin"]
 
 
 @dataclasses.dataclass(frozen=True)
-class Stretch:
-    """An axis of `size` pixels, scaled by `factor` and sampled at `count` places."""
+class Axis:
+    """How `count` outputs come from `size` pixels."""
 
     size: int
     count: int
+
+    @property
+    def taps(self) -> Taps:
+        """The pixels that each output reads, and their weights."""
+        raise NotImplementedError
+
+    @property
+    def readers(self) -> Taps:
+        """The outputs that read each pixel, and their weights."""
+        pixels, weights = self.taps
+        taps, outputs = np.nonzero(weights)
+        places = places_by_key(pixels[taps, outputs], self.size)
+        return Taps(np.append(outputs, 0)[places], np.append(weights[taps, outputs], 0)[places])
+
+
+@dataclasses.dataclass(frozen=True)
+class Stretch(Axis):
+    """An axis that is scaled by `factor`."""
+
     factor: float
     method: Method
     alignment: Alignment
@@ -63,13 +82,19 @@ class Stretch:
         first, share = positions.astype(int), positions % 1
         return Taps(np.stack([first, np.minimum(first + 1, self.size - 1)]), np.stack([1 - share, share]))
 
+
+@dataclasses.dataclass(frozen=True)
+class Border(Axis):
+    """An axis that starts with `before` pixels, and ends with some, that `np.pad` copies from it in some `mode`."""
+
+    before: int
+    mode: Literal["reflect", "edge", "wrap"]
+
     @property
-    def readers(self) -> Taps:
-        """The outputs that read each pixel, and their weights."""
-        pixels, weights = self.taps
-        taps, outputs = np.nonzero(weights)
-        places = places_by_key(pixels[taps, outputs], self.size)
-        return Taps(np.append(outputs, 0)[places], np.append(weights[taps, outputs], 0)[places])
+    def taps(self) -> Taps:
+        """The pixel that each output copies."""
+        sides = self.before, self.count - self.size - self.before
+        return Taps(np.pad(np.arange(self.size), sides, self.mode)[None], np.ones((1, self.count)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,8 +103,8 @@ class _Resample:
 
     batch: int
     channels: int
-    rows: Stretch
-    cols: Stretch
+    rows: Axis
+    cols: Axis
     backward: bool = False
 
     @property
@@ -102,7 +127,7 @@ class _Resample:
         return resample.kernel((self.batch, *size, self.channels), rows, cols, target)
 
 
-def resize(x: jax.Array, rows: Stretch, cols: Stretch) -> jax.Array:
+def resize(x: jax.Array, rows: Axis, cols: Axis) -> jax.Array:
     """Resize a batch of images."""
     return _resample(_Resample(len(x), x.shape[-1], rows, cols), x)
 
