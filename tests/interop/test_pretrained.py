@@ -80,6 +80,7 @@ def test_what_is_not_a_known_net_is_named(folder, cli):
         (config.read_text().replace("resnet18", "resnet50"), "is for another net"),
         (config.read_text().replace("resnet18", "vit_base"), "'vit_base'.*export it to ONNX"),
         (config.read_text().replace('"num_classes": 3', '"num_classes": 4'), "another net: layer 'fc'"),
+        (config.read_text().replace('"bicubic"', "null"), "has no interpolation"),
         ("{}", "config.json"),
     ]:
         config.write_text(text)

@@ -81,9 +81,7 @@ def read_image(
             raise ArgumentError(f"{path} is {found[0]}x{found[1]}, not {size}; pass resize=True to scale it")
         if dtype == np.float32 and depth is not None:
             raise FormatError(f"{path} has float, signed or 32-bit samples, which have no known white for {depth} bits")
-        if (
-            wanted is not None and wanted.is_plain
-        ):  # JPEG can decode straight to a half, a quarter or an eighth of its size
+        if wanted and wanted.is_plain:  # JPEG can decode straight to a half, a quarter or an eighth of its size
             zoom = max(wanted.size[0] / found[0], wanted.size[1] / found[1])
             file.draft(None, (math.ceil(file.width * zoom), math.ceil(file.height * zoom)))
         if dtype != np.uint8:

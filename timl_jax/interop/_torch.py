@@ -29,7 +29,7 @@ def preprocessing(
 ) -> Transform:
     """Make a transform from timm's terms, which are for pixels in 0..1. The defaults are those of its ResNets."""
     framing: dict[str, Any] = {"resize": True, "crop_fraction": crop_pct, "interpolation": interpolation}
-    return Transform(mean=255 * np.array(mean), scale=1 / (255 * np.array(std)), pixel_max=255, **framing)
+    return Transform(mean=255 * np.array(mean, float), scale=1 / (255 * np.array(std, float)), pixel_max=255, **framing)
 
 
 def load_imagenet_weights(

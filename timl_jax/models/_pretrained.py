@@ -29,6 +29,7 @@ _REPOSITORIES: dict[Callable[..., Net], str] = {
 }
 PRETRAINED = {build.__name__: repository for build, repository in _REPOSITORIES.items()}
 _ARCHITECTURES = {name.removeprefix("timm/").split(".")[0]: build for build, name in _REPOSITORIES.items()}
+_SETTINGS = ("mean", "std", "crop_pct", "interpolation")
 # timm's own files do not name ImageNet's classes.
 _NAMES_REPOSITORY = "microsoft/resnet-50"
 
@@ -45,9 +46,8 @@ def pretrained(name: PathLike, *, size: IntOrPair | None = None) -> Model:
         size: the (height, width) of its input. By default the one that it was trained at.
     """
     wanted, fetch = None if size is None else _checks.pair("size", size), _source(name)
-    with reading(
-        path := fetch("config.json"), "timm's config.json", ValueError, LookupError, TypeError, RecursionError
-    ):
+    path = fetch("config.json")
+    with reading(path, "timm's config.json", ValueError, LookupError, TypeError, AttributeError, RecursionError):
         config = json.loads(path.read_bytes())
         if (architecture := config["architecture"]) not in _ARCHITECTURES or config.get("model_args"):
             raise FormatError(
@@ -57,7 +57,9 @@ def pretrained(name: PathLike, *, size: IntOrPair | None = None) -> Model:
         settings, classes, labels = config["pretrained_cfg"], config["num_classes"], config.get("label_names")
         if (mode := settings.get("crop_mode", "center")) != "center":
             raise FormatError(f"{name} has the crop_mode {mode!r}, and only 'center' is supported")
-        transform = preprocessing(*(settings[key] for key in ("mean", "std", "crop_pct", "interpolation")))
+        if missing := [key for key in _SETTINGS if settings.get(key) is None]:
+            raise ValueError(f"its pretrained_cfg has no {missing[0]}")
+        transform = preprocessing(*(settings[key] for key in _SETTINGS))
         channels, *own_size = settings["input_size"]
     try:
         net = _ARCHITECTURES[architecture]((channels, *(wanted or own_size)), classes)
