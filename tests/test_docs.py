@@ -17,7 +17,7 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_example_runs(page, tmp_path, monkeypatch, digits, cli, request):
+def test_every_example_runs(page, tmp_path, monkeypatch, digits, cli, capfd, request):
     monkeypatch.chdir(tmp_path)
     write_folder(tmp_path / "photos", digits.test[:24], ["cat", "dog"] * 5)
     if page.name == "caffe.md":
@@ -32,6 +32,7 @@ def test_every_example_runs(page, tmp_path, monkeypatch, digits, cli, request):
         if language == "python":
             with jax.numpy_rank_promotion("allow"):
                 exec(compile(code, page.name, "exec"), names)
+            capfd.readouterr()  # what it printed is no part of a command's result
         for command in re.findall(r"(?:^|&& )timl (.*)", code, re.MULTILINE):
             assert cli(*shlex.split(command))
 
