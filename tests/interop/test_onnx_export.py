@@ -138,7 +138,9 @@ def test_int8_has_a_scale_for_each_filter_keeps_the_accuracy_and_comes_back_in(t
     proto = onnx.load(path)
     arrays = {each.name: onnx.numpy_helper.to_array(each) for each in proto.graph.initializer}
     steps = {arrays[n.input[0]].shape: arrays[n.input[1]].shape for n in proto.graph.node if n.input[0] in arrays}
-    assert steps[6, 1, 3, 3] == (6,) and max(each.size for each in arrays.values() if each.dtype != np.int8) <= 10
+    assert steps[6, 1, 3, 3] == (6,)
+    # Signed weights on the image would overflow on a CPU without VNNI.
+    assert {each.size: each.dtype for each in arrays.values() if each.size > 10} == {54: np.uint8, 540: np.int8}
     assert (proto.ir_version, len(proto.opset_import)) == (7, 1)
     (found,) = run(path, np.float32(test.images)).values()
     assert np.mean(found.argmax(1) == test.labels) > model.evaluate(test).accuracy - 0.01

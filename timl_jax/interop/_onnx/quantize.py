@@ -65,10 +65,24 @@ def quantized(proto: Any, model: Model, images: np.ndarray, in_float: Sequence[s
             options = {"quant_format": tools.QuantFormat.QDQ, "per_channel": True, "nodes_to_exclude": list(in_float)}
             extras = {"CalibMovingAverage": averaged}
             tools.quantize_static(folded, small, Reader(batch_size), **options, extra_options=extras)
-            return Path(small).read_bytes()
+            _unsign_first_weights((result := onnx.load(small)).graph)
+            return result.SerializeToString()
 
         best = onnx.load_model_from_string(min(itertools.starmap(candidate, _RANGES), key=error))
     # The tools declare domains that no node uses, which other runtimes refuse.
     proto.graph.CopyFrom(best.graph)
     proto.graph.ClearField("value_info")
     return proto
+
+
+def _unsign_first_weights(graph: Any) -> None:
+    """Store the weights that read the image as uint8, with the same values.
+
+    Without VNNI, an x86 CPU adds pairs of products with int8 weights in 16 bits, and bright pixels overflow those.
+    """
+    numbers, arrays = require("onnx", "onnx").numpy_helper, {each.name: each for each in graph.initializer}
+    weights = {n.output[0]: n for n in graph.node if n.op_type == "DequantizeLinear" and n.input[0] in arrays}
+    products = (n for n in graph.node if n.op_type in ("Conv", "Gemm", "MatMul") and n.input[1] in weights)
+    for product in itertools.islice(products, 1):
+        for name in weights[product.input[1]].input[::2]:  # the integers, and their zero
+            arrays[name].CopyFrom(numbers.from_array(numbers.to_array(arrays[name]).view(np.uint8) ^ 128, name))
