@@ -127,7 +127,7 @@ def plain_apply(net, params, state, images, key=None, dtype=jnp.float32):
                 y = x + values[layer.inputs[1]]
             case L.GlobalMeanPool():
                 y = x.mean((1, 2))
-            case _:
-                y = layer.function(x)
+            case L.Relu():
+                y = jax.nn.relu(x)
         values[layer.name] = y.astype(dtype)
     return y.astype(jnp.float32), state

@@ -14,7 +14,7 @@ from tests import reference
 from tests.helpers import TOLERANCE, assert_close, cpu_mesh, eager_and_jit, in_layout, normal, refuses
 from timl_jax.ops.conv import xla
 
-METHODS = ["lax", "im2col", "winograd", "dft", "auto"]
+METHODS = ["lax", "im2col", "winograd", "dft", "auto", "precise"]
 every_method = pytest.mark.parametrize("method", METHODS)
 SAME = ((1, 1), (1, 1))
 
