@@ -1,6 +1,6 @@
 """From image files to a trained, saved and exported convolutional network, in plain JAX."""
 
-from timl_jax import blas, data, init, interop, layers, models, plot, random, vector
+from timl_jax import augment, blas, data, init, interop, layers, models, plot, random, vector
 from timl_jax._devices import allocate, device, devices, free, put
 from timl_jax._errors import TimlError
 from timl_jax._plan import Plan, plan
@@ -46,6 +46,7 @@ __all__ = [
     "TimlError",
     "TrainState",
     "allocate",
+    "augment",
     "batch_norm",
     "batch_norm_stats",
     "blas",

@@ -79,6 +79,14 @@ def within(name: str, value: Any, low: float, high: float = math.inf) -> Any:
     return value
 
 
+def interval(name: str, bounds: Any, low: float, high: float) -> tuple[float, float]:
+    """Return (least, most), both within [low, high]."""
+    if not isinstance(bounds, Sequence) or len(bounds) != 2:
+        raise DTypeError(f"{name} must be (least, most), got {bounds!r}")
+    least = float(within(f"the least {name}", bounds[0], low, high))
+    return least, float(within(f"the most {name}", bounds[1], least, high))
+
+
 def indices(name: str, value: Any, low: int, stop: float) -> None:
     """Refuse anything but integers, and concrete ones outside `range(low, stop)`."""
     traced = is_traced(value)

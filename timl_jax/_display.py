@@ -1,5 +1,6 @@
-"""Text for terminals and notebooks: tables, notes and the progress bar."""
+"""What terminals and notebooks show: tables, notes, the colours of classes and the progress bar."""
 
+import colorsys
 import contextlib
 import dataclasses
 import html
@@ -9,6 +10,8 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 # Controls, line breaks, overrides of the text's direction, and the stand-ins for bytes that are not UTF-8.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -64,12 +67,18 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def palette(count: int) -> np.ndarray:
+    """Give a colour for each class, as uint8 RGB: black, and then hues that are a golden angle apart."""
+    hues = (colorsys.hsv_to_rgb(place * 0.381966 % 1, 0.8, 1 - 0.2 * (place // 8 % 3)) for place in range(count - 1))
+    return np.rint(255 * np.array([(0, 0, 0), *hues])).astype(np.uint8)
+
+
 def dimensions(shape: Sequence[int]) -> str:
     """Write a shape as `3x32x32`."""
     return "x".join(map(str, shape))
 
 
-def listing(names: Sequence[str], most: int = 12) -> str:
+def listing(names: Sequence[object], most: int = 12) -> str:
     """Write the first few names on one line."""
     return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")
 

@@ -48,7 +48,9 @@ class Task:
         """Tell whether a batch of targets must be cropped and mirrored with its images, which are of this size."""
         if self.name == "classification" or targets.ndim < 3:
             return False
-        return self.name == "segmentation" or targets.shape[-2:] == size
+        if self.name == "segmentation" or targets.shape[-2:] == size:
+            return True
+        return targets.ndim == 4 and in_proportion(targets.shape[2:], size)
 
     def fits_outputs(self, output: Shape) -> bool:
         """Tell whether a net whose examples end in this shape can do the task."""
@@ -96,6 +98,12 @@ def named(name: TaskName) -> Task:
 def is_vector(output: Shape) -> bool:
     """Tell whether an output is one value a channel. Global pooling leaves a 1x1 pixel in Caffe's nets."""
     return output[1:] in ((), (1, 1))
+
+
+def in_proportion(first: Shape, second: Shape) -> bool:
+    """Tell whether two (height, width) are one picture at two resolutions, to within a pixel of the coarser."""
+    (height, width), (rows, cols) = sorted([first, second], key=sum)
+    return height * width > 1 and abs(height * cols - width * rows) < max(rows, cols)
 
 
 def for_outputs(output: Shape) -> Task:

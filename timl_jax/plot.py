@@ -11,15 +11,15 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from timl_jax import _checks
-from timl_jax._display import listing, printable
+from timl_jax._display import listing, palette, printable
 from timl_jax._errors import ArgumentError
 from timl_jax._extras import require
 from timl_jax.data import Dataset
-from timl_jax.model.evaluation import Evaluation
+from timl_jax.model.evaluation import MEASURES, Evaluation
 from timl_jax.model.model import Model
 from timl_jax.train.history import History
 
-__all__ = ["confusion", "curves", "feature_maps", "filters", "images"]
+__all__ = ["confusion", "curves", "feature_maps", "filters", "images", "masks", "mistakes"]
 
 Figure = Any  # matplotlib is optional
 
@@ -27,16 +27,18 @@ _CELLS = 256
 
 
 def curves(history: History) -> Figure:
-    """Plot the loss and, if there is one, the accuracy against the epoch."""
-    figures = [name for name in ("loss", "accuracy") if history[name]]
+    """Plot the loss against the epoch, and any accuracy, mean IoU, F1 or mean absolute error."""
+    figures = [
+        name for name in ("loss", "accuracy", *MEASURES) if vars(history).get(name) or history[f"validation_{name}"]
+    ]
     if not figures:
         raise ArgumentError("the history has no finished epoch to plot")
     figure = _figure(4.2 * len(figures), 3)
     for axes, name in zip(figure.subplots(1, len(figures), squeeze=False)[0], figures, strict=True):
-        for label, values in (("training", history[name]), ("validation", history[f"validation_{name}"])):
+        for label, values in (("training", vars(history).get(name)), ("validation", history[f"validation_{name}"])):
             if values:
-                axes.plot(range(1, len(values) + 1), values, marker=".", label=label)
-        axes.set(xlabel="epoch", ylabel=name)
+                axes.plot(range(1, len(values) + 1), values, ".-C0" if label == "training" else ".-C1", label=label)
+        axes.set(xlabel="epoch", ylabel=MEASURES.get(name, name))
         axes.locator_params("x", integer=True, min_n_ticks=1)
         axes.grid(alpha=0.3)
         axes.legend()
@@ -73,10 +75,78 @@ def images(data: Dataset | ArrayLike, predictions: ArrayLike | None = None, *, c
     return figure
 
 
+def mistakes(evaluation: Evaluation, data: Dataset, *, count: int = 24) -> Figure:
+    """Show the worst `count` of an evaluation's mistakes, from the `Dataset` that it scored."""
+    if not isinstance(evaluation, Evaluation) or not isinstance(data, Dataset) or len(data) != evaluation.count:
+        raise ArgumentError("mistakes takes an Evaluation, and then the Dataset that it scored")
+    worst = evaluation.mistakes[: _checks.integer("count", count)]
+    if not worst:
+        (figure := _figure(2, 0.5)).text(0.5, 0.5, "no mistakes", ha="center", va="center")
+        return figure
+    rows = [each.index for each in worst]
+    if evaluation.task == "segmentation" and evaluation.labels is not None and evaluation.predictions is not None:
+        shown = Dataset(data.images[rows], evaluation.labels[rows], evaluation.class_names, task="segmentation")
+        return masks(shown, evaluation.predictions[rows], count=count)
+    titles = [f"{_short(each.prediction)}\n(is {_short(each.label)})" for each in worst]
+    titles = [
+        f"{title}\n{_short(each.path.name)}" if each.path else title for title, each in zip(titles, worst, strict=True)
+    ]
+    return _grid(np.asarray(data.images[rows]), titles, stretch=data.images.dtype != np.uint8, width=1.5)
+
+
+def _short(answer: Any) -> str:
+    parts = answer if isinstance(answer, tuple) else [answer]
+    text = printable(", ".join(f"{part:.4g}" if isinstance(part, float) else str(part) for part in parts)) or "none"
+    return text if len(text) <= 18 else f"{text[:17]}…"
+
+
+def masks(data: Dataset, predictions: ArrayLike | None = None, *, count: int = 8) -> Figure:
+    """Show the first `count` images, with their masks below them, and any predicted ones below those.
+
+    `predictions` are classes, or probabilities, for each pixel. An ignored pixel is white.
+    """
+    if not isinstance(data, Dataset) or not data.has_classes or data.labels.ndim != 3:
+        raise ArgumentError("masks takes a Dataset that has a label for each pixel")
+    shown = data[: _checks.integer("count", count)]
+    layers = {"mask": np.asarray(shown.labels)}
+    if predictions is not None:
+        guesses = np.asarray(predictions)
+        if len(guesses) != len(data) or guesses.ndim not in (3, 4):
+            raise ArgumentError(f"predictions must be a mask for each of {len(data)} images, got shape {guesses.shape}")
+        layers["predicted"] = guesses[:count] if guesses.ndim == 3 else guesses[:count].argmax(1)
+    names = data.class_names or list(
+        map(str, range(max(shown.num_classes, layers.get("predicted", np.zeros(1, int)).max() + 1)))
+    )
+    colours = np.vstack([palette(len(names)), np.full((1, 3), 255, np.uint8)])
+    cols, height = min(len(shown), 8), 1 + len(layers)
+    bands = math.ceil(len(shown) / cols)
+    figure = _figure(1.2 * cols + 1.4, 1.2 * height * bands)
+    for place, picture in enumerate(np.asarray(shown.images)):
+        pictures = {"image": _displayed(picture, stretch=picture.dtype != np.uint8)}
+        for name, labels in layers.items():
+            known = (labels[place] >= 0) & (labels[place] < len(names)) & (labels[place] != data.ignore_label)
+            pictures[name] = colours[np.where(known, labels[place].astype(int), -1)]
+        for row, (name, pixels) in enumerate(pictures.items()):
+            axes = figure.add_subplot(height * bands, cols, (place // cols * height + row) * cols + place % cols + 1)
+            axes.imshow(pixels, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
+            axes.set(xticks=[], yticks=[], ylabel="" if place % cols else name)
+    present = [label for label in range(len(names)) if any((each == label).any() for each in layers.values())][:20]
+    patches = [require("matplotlib.patches", "demo").Patch(color=colours[label] / 255) for label in present]
+    legend = figure.legend(patches, ["class"] * len(present), loc="outside right upper", fontsize=8)
+    for text, label in zip(legend.get_texts(), present, strict=True):  # a legend would drop names like "_other"
+        text.set(text=_short(names[label]), parse_math=False)
+    return figure
+
+
 def confusion(evaluation: Evaluation) -> Figure:
     """Show the confusion matrix, with each row shaded by its own shares. Past 256 classes, neighbours share a cell."""
     names, total = evaluation.class_names, len(evaluation.class_names)
-    if evaluation.labels is not None and evaluation.predictions is not None and total > _CELLS:
+    if (
+        evaluation.accuracy is not None
+        and evaluation.labels is not None
+        and evaluation.predictions is not None
+        and total > _CELLS
+    ):
         labels, predictions = (
             each.astype(np.int64) * _CELLS // total for each in (evaluation.labels, evaluation.predictions)
         )
@@ -120,21 +190,27 @@ def _chosen(layer: str | None, names: Sequence[str]) -> str:
     return layer or names[0]
 
 
-def _grid(pictures: np.ndarray, titles: Sequence[str], stretch: bool, colours: str = "gray") -> Figure:
+def _grid(
+    pictures: np.ndarray, titles: Sequence[str], stretch: bool, colours: str = "gray", width: float = 1.1
+) -> Figure:
     if not len(pictures):
         raise ArgumentError("there are no images to show")
     cols = min(len(pictures), 8)
     rows, lines = math.ceil(len(pictures) / cols), max((title.count("\n") + 1 for title in titles), default=0)
-    figure = _figure(1.1 * cols, (1.1 + 0.2 * lines) * rows)
-    for place, picture in enumerate(pictures.astype(np.float32)):
-        picture = picture.transpose(1, 2, 0) if len(picture) == 3 else picture[0]
-        picture = (picture - picture.min()) / (np.ptp(picture) or 1) if stretch else picture / 255
+    figure = _figure(width * cols, (width + 0.2 * lines) * rows)
+    for place, picture in enumerate(pictures):
         axes = figure.add_subplot(rows, cols, place + 1)
-        axes.imshow(picture, cmap=colours, vmin=0, vmax=1)
+        axes.imshow(_displayed(picture, stretch), cmap=colours, vmin=0, vmax=1)
         axes.set_axis_off()
         if titles:
             axes.set_title(titles[place], fontsize=9, parse_math=False)
     return figure
+
+
+def _displayed(picture: np.ndarray, stretch: bool) -> np.ndarray:
+    """Give a CHW image as RGB or as its first channel, from 0 to 1."""
+    picture = (picture.transpose(1, 2, 0) if len(picture) == 3 else picture[0]).astype(np.float32)
+    return (picture - picture.min()) / (np.ptp(picture) or 1) if stretch else picture / 255
 
 
 def _figure(width: float, height: float) -> Figure:

@@ -1,23 +1,18 @@
-"""The commands other than `train`. Each gives its JSON fields and its text."""
+"""The commands `eval`, `summary` and `devices`."""
 
-import json
 from argparse import Namespace
-from typing import Any
 
-import jax
-import numpy as np
-
-from timl_jax import _checks, _devices, data
-from timl_jax._display import Table, printable
-from timl_jax._errors import ArgumentError
-from timl_jax._files import as_path
-from timl_jax.cli._scoring import Result, load_for, record_for, scores, unseen
+from timl_jax import _devices
+from timl_jax._display import Table
+from timl_jax.cli._reports import Result, check_csv, examples, scores, with_csv, worst
+from timl_jax.cli._scoring import load_for, record_for, unseen
 from timl_jax.cli._sources import check_size, open_model, open_source
-from timl_jax.model.model import Model, predict_files
+from timl_jax.model.model import Model
 
 
 def evaluate(arguments: Namespace) -> Result:
     """Score the test split, or else the validation split, or else the data, without what the model was trained on."""
+    check_csv(arguments)
     model = open_model(arguments)
     splits = load_for(model, arguments, model.transform.pixels.file_depth)
     part, dataset = next((name, each) for name, each in reversed(splits._asdict().items()) if each is not None)
@@ -27,36 +22,8 @@ def evaluate(arguments: Namespace) -> Result:
     result = model.evaluate(dataset)
     fields, text = scores(result, part)
     table = result.table()
-    return fields, repr(Table(text, table.header, table.rows)) if table.rows else text
-
-
-def predict(arguments: Namespace) -> Result:
-    """Give each image's best classes, or the outputs of a model that has none. Unreadable files are "errors"."""
-    model, top = open_model(arguments), _checks.integer("--top", arguments.top)
-    paths = [
-        str(path)
-        for name in arguments.images
-        for path in (data.list_images(name, recursive=True) if as_path(name).is_dir() else [name])
-    ]
-    if not paths:
-        raise ArgumentError(f"there are no images in {', '.join(arguments.images)}")
-    (outputs, failures), names = predict_files(model, paths), model.output_names
-    if len(paths) == len(failures) == 1:
-        raise failures[0]
-    entries: list[dict[str, Any]] = []
-    lines = []
-    for row in (row for row in range(len(paths)) if row not in failures):
-        path, output = paths[row], jax.tree.map(lambda y, row=row: y[row], outputs)
-        if not model.heads.task.has_classes or isinstance(output, dict) or output.size != len(names):
-            entries.append({"path": path, "output": jax.tree.map(np.ndarray.tolist, output)})
-            cells = [json.dumps(entries[-1]["output"])]
-        else:
-            best = {names[label]: output.item(label) for label in np.argsort(-output.ravel(), kind="stable")[:top]}
-            entries.append({"path": path, "class": next(iter(best)), "probability": max(best.values()), "top": best})
-            cells = [cell for name, probability in best.items() for cell in (name, f"{probability:.4f}")]
-        lines.append("\t".join(map(printable, [path, *cells])))
-    errors = [{"path": paths[row], "error": str(error)} for row, error in failures.items()]
-    return {"predictions": entries, "errors": errors}, "\n".join(lines)
+    text = repr(Table(text, table.header, table.rows)) if table.rows else text
+    return with_csv(arguments, (fields | {"mistakes": worst(result)}, text), *examples(result))
 
 
 def summary(arguments: Namespace) -> Result:

@@ -9,7 +9,8 @@ import numpy as np
 from timl_jax._display import note, printable
 from timl_jax._errors import ArgumentError
 from timl_jax._files import as_path, replacing
-from timl_jax.cli._scoring import Result, load_for, record_for
+from timl_jax.cli._reports import Result
+from timl_jax.cli._scoring import load_for, record_for
 from timl_jax.cli._sources import check_outputs, check_size, is_onnx, is_prototxt, open_source
 from timl_jax.data import Dataset, Splits, list_images
 from timl_jax.data._digests import image_digests

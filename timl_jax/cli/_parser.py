@@ -6,14 +6,22 @@ from typing import Any, NoReturn
 from timl_jax import models
 from timl_jax._display import printable
 from timl_jax._tasks import TASKS
-from timl_jax.cli import _commands, _convert, _train
+from timl_jax.cli import _commands, _convert, _predict, _train
 from timl_jax.data._named import NAMES
+from timl_jax.data._tables import TABLE_TASKS
 
-_DATA = f"a folder of classes, of IDX or of CIFAR files, a CIFAR archive, or a name: {', '.join(NAMES)}"
+_DATA = (
+    "a folder of classes, or of images/ and masks/; a .csv or .tsv of file names and labels; "
+    f"IDX or CIFAR files; or a name: {', '.join(NAMES)}"
+)
 _FILES = "a saved model, an .onnx file, a net's JSON, a prototxt, ResNet weights (.safetensors)"
 _NET = f"{_FILES}, or a name: {', '.join(models.BY_NAME)}"
 _PRETRAINED = f"a folder of timm's files, or one of {', '.join(models.PRETRAINED)}"
 _MODEL = f"a saved model, an .onnx file, or ImageNet weights: {_PRETRAINED}"
+_AUGMENT = (
+    f"none, or one or more with commas of {', '.join(_train.AUGMENTATIONS)} "
+    "(default: shift, in fine-tuning or from ten epochs on)"
+)
 _CLUSTER = "train as one of COUNT processes; HOST is process 0's own address on a network that the others reach"
 
 
@@ -35,7 +43,7 @@ def parser() -> argparse.ArgumentParser:
 
     add = train = command("train", _train.train, "train a net, and score it on held-out data")
     add("data", help=_DATA)
-    add("--net", help=f"{_NET} (default: small)")
+    add("--net", help=f"{_NET} (default: small, or unet for masks)")
     help_text = f"fine-tune ImageNet weights: {_PRETRAINED} (default: the --net, or else resnet18)"
     add("--pretrained", nargs="?", const="", metavar="NAME", help=help_text)
     add("--weights", metavar="FILE", help="a caffemodel or a safetensors file for --net, to fine-tune")
@@ -44,15 +52,23 @@ def parser() -> argparse.ArgumentParser:
     add("--learning-rate", type=float, metavar="RATE", help="the peak of the schedule")
     add("--size", type=int, nargs="+", metavar="N", help="read a folder's images at N x N, or at HEIGHT WIDTH")
     add("--depth", type=int, choices=(8, 16), help="bits a sample to read images with (default: the files' own)")
+    add("--task", choices=TABLE_TASKS, help="what a table's labels are, if they fit two of these")
+    add("--ignore-label", type=int, metavar="N", help="the number of a class, in masks say, that counts for nothing")
+    add("--patience", type=int, metavar="N", help="stop after N epochs that beat no earlier one, and keep the best")
+    add("--augment", metavar="NAME", help=_AUGMENT)
+    add("--label-smoothing", type=float, metavar="SHARE", help="default: 0.1 for classification")
     add("--mirror", action="store_true", help="mirror training images at random")
     add("--shift", type=int, default=0, metavar="N", help="shift training images at random by up to N pixels")
     add("--freeze", nargs="+", default=(), metavar="LAYER", help="names or patterns of layers to leave as they are")
+    help_text = "keep batch normalisation's statistics (default: in fine-tuning)"
+    add("--freeze-statistics", action=argparse.BooleanOptionalAction, help=help_text)
     add("--bfloat16", action="store_true", help="compute in bfloat16, with float32 weights")
     add("--seed", type=int, default=0, metavar="N", help="default: 0")
     add("--out", metavar="FILE", help="save the model here; FILE.checkpoint holds the run until it ends")
     add("--resume", action="store_true", help="continue from the checkpoint, if there is one")
     add("--overwrite", action="store_true", help="discard an unfinished run's checkpoint")
     add("--plot", metavar="FILE", help="write the learning curves as a picture")
+    add("--history", metavar="FILE", help="write each epoch's figures as CSV")
     add("--device", default="0", metavar="ID", help="an id from `timl devices`, several with commas, or all")
     add("--cluster", nargs=3, metavar=("HOST:PORT", "COUNT", "INDEX"), help=_CLUSTER)
 
@@ -61,10 +77,11 @@ def parser() -> argparse.ArgumentParser:
     add("data", help=_DATA)
     add("--all", action="store_true", help="also score the images that the model was trained on")
 
-    add = predict = command("predict", _commands.predict, "name the class of each image")
+    add = predict = command("predict", _predict.predict, "give the classes, the mask or the numbers of each image")
     add("model", help=_MODEL)
     add("images", nargs="+", help="image files, or folders of them")
     add("--top", type=int, default=1, metavar="N", help="how many classes to show (default: 1)")
+    add("--masks", metavar="FOLDER", help="for segmentation: write each image's mask here, as a PNG of its own size")
 
     add = summary = command("summary", _commands.summary, "list a net's layers")
     add("model", help=_NET)
@@ -94,9 +111,14 @@ def parser() -> argparse.ArgumentParser:
         )
     for add in (evaluate, predict):
         add("--device", default="0", metavar="ID", help="an id from `timl devices`")
+        add("--csv", nargs="?", const="-", metavar="FILE", help="write a row for each image, to FILE or to stdout")
     for add in (train, evaluate, convert):
         add("--cache", metavar="FOLDER", help="keep decoded images here, memory-mapped")
         add("--classes", choices=("outer", "inner", "both"), help="which folders of DATA/a/b/image are the classes")
+        add("--images", dest="table_images", metavar="FOLDER", help="for a table: where its files are")
+        add("--file", dest="table_file", metavar="COLUMN", help="for a table: the heading of the files' names")
+        add("--label", dest="table_label", nargs="+", metavar="COLUMN", help="for a table: the labels' headings")
+        add("--encoding", dest="table_encoding", metavar="NAME", help="for a table that is not Unicode, such as cp1252")
     for add in (train, evaluate, predict, summary, convert):
         imported = "for an .onnx file or Caffe weights"
         add("--mean", nargs="+", metavar="M", help=f"{imported}: one number a channel, imagenet, or mean.binaryproto")

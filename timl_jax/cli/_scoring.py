@@ -9,24 +9,41 @@ import numpy as np
 from timl_jax import data
 from timl_jax._checks import Shape
 from timl_jax._display import note
+from timl_jax._errors import ArgumentError
+from timl_jax._files import as_path
+from timl_jax._tasks import TaskName
 from timl_jax.data import Dataset, Splits
 from timl_jax.data._dataset import held_out_rows
 from timl_jax.data._digests import image_digests
 from timl_jax.data._images import Depth
-from timl_jax.model.evaluation import Evaluation
+from timl_jax.data._named import NAMES
+from timl_jax.data._tables import TABLE_TASKS, table_at
 from timl_jax.model.model import Model
 from timl_jax.model.seen import Seen
 
-Result = tuple[dict[str, Any], str]
-
 _HELD_OUT = 0.2
+_TABLE_OPTIONS = ("images", "file", "label", "encoding")
 
 
-def load_for(model: Model, arguments: Namespace, depth: Depth, size: Shape | None = None) -> Splits:
-    """Load the command's data with the channels, in the range and by default at the size that a model takes."""
-    pixels, options = model.transform.pixels, {"classes": arguments.classes, "cache": arguments.cache}
-    options |= {"size": size or model.transform.framing, "channels": model.raw_shape[0]}
-    splits = Splits(*(each and _in_color(each, model) for each in data.load(arguments.data, depth=depth, **options)))
+def load(arguments: Namespace, usual_task: TaskName | None = None, **options: Any) -> Splits:
+    """Load the command's data. A table is read for --task, or else for `usual_task`."""
+    stated = {name: value for name in _TABLE_OPTIONS if (value := getattr(arguments, f"table_{name}")) is not None}
+    options |= {"cache": arguments.cache}
+    if arguments.classes is None and arguments.data not in NAMES and (table := table_at(as_path(arguments.data))):
+        task = getattr(arguments, "task", None) or usual_task
+        return data.read_table(table, task=task if task in TABLE_TASKS else None, **stated, **options)
+    if stated:
+        raise ArgumentError(f"--{min(stated)} goes with a table, and {arguments.data} is none; name the .csv or .tsv")
+    return data.load(arguments.data, classes=arguments.classes, **options)
+
+
+def load_for(
+    model: Model, arguments: Namespace, depth: Depth, size: Shape | None = None, *, any_task: bool = False
+) -> Splits:
+    """Load the command's data for a model: its task, its channels, its range and by default its size."""
+    pixels, options = model.transform.pixels, {"size": size or model.transform.framing, "channels": model.raw_shape[0]}
+    loaded = load(arguments, None if any_task else model.task, depth=depth, **options)
+    splits = Splits(*(each and _in_color(each, model) for each in loaded))
     if depth is None and pixels.file_depth == 8:  # training keeps whatever depth the files have
         return splits
     return Splits(*(each and dataclasses.replace(each, images=pixels.from_files(each.images)) for each in splits))
@@ -47,7 +64,9 @@ def record_for(model: Model, arguments: Namespace, splits: Splits) -> Seen:
     for dataset in filter(None, splits):
         seen = seen.completed_by(dataset)
     for size in set(seen.sizes) - {model.raw_shape[1:]}:  # its transform resized them, and the files are resized here
-        for own, other in zip(splits, load_for(model, arguments, model.transform.pixels.file_depth, size), strict=True):
+        task = next(filter(None, splits)).task
+        others = load_for(model, arguments, model.transform.pixels.file_depth, size, any_task=task != model.task)
+        for own, other in zip(splits, others, strict=True):
             if own and other:
                 seen = seen.including(image_digests(own.images)[seen.among(image_digests(other.images))])
     if model.params is not None and not len(seen.digests) and not seen.old_split:
@@ -81,13 +100,3 @@ def _without(dataset: Dataset, known: np.ndarray, part: str) -> tuple[Dataset, s
         return dataset, part
     note(f"left out {known.sum():,} of the {len(known):,} {part} images, which are training images or exact copies")
     return dataset[~known], "held-out" if part == "given" else part
-
-
-def scores(result: Evaluation, part: str) -> Result:
-    """Describe an evaluation of some part of the data."""
-    fields = {"split": part, "count": result.count, "accuracy": result.accuracy, "loss": result.loss}
-    if result.accuracy is None:
-        return fields, f"loss {result.loss:.4f} on {result.count:,} {part} images"
-    fields["top_5_accuracy"] = result.top_n_accuracy
-    fields["recall"] = dict(zip(result.class_names, result.recall.tolist(), strict=True))
-    return fields, f"accuracy {result.accuracy:.2%}, loss {result.loss:.4f} on {result.count:,} {part} images"

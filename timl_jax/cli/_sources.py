@@ -57,7 +57,7 @@ def check_outputs(
     outputs = {name: path for name, path in {**model, **others}.items() if path is not None}
     inputs = {"the net": source, "--weights": arguments.weights, "the data": getattr(arguments, "data", None)}
     inputs["--mean"] = arguments.mean and arguments.mean[0]
-    if as_path(source).is_dir():
+    if source and as_path(source).is_dir():
         inputs |= {f"the net's {name}": str(as_path(source) / name) for name in ("config.json", "model.safetensors")}
     foreign = is_prototxt(source) or as_path(source).suffix.lower() in (".json", ".safetensors", ".onnx")
     for path in outputs.values():

@@ -7,6 +7,7 @@ from timl_jax.data._folders import read_image_folder
 from timl_jax.data._idx import read_idx, read_mnist
 from timl_jax.data._images import list_images, read_image
 from timl_jax.data._load import load
+from timl_jax.data._tables import read_table
 from timl_jax.data._transform import Transform
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "read_image",
     "read_image_folder",
     "read_mnist",
+    "read_table",
     "swap_bytes",
     "write_array",
 ]

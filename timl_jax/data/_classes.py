@@ -38,12 +38,13 @@ def matches(names: Sequence[str], known: Sequence[str]) -> dict[str, str]:
     ours, theirs = (collections.defaultdict[str, list[str]](list) for _ in range(2))
     for groups, each in ((ours, names), (theirs, known)):
         for name in each:
-            groups[_loosely(name)].append(name)
+            groups[loosely(name)].append(name)
     loose = {own[0]: theirs[key][0] for key, own in ours.items() if len(own) == len(theirs[key]) == 1}
     return loose | {name: name for name in exact}
 
 
-def _loosely(name: str) -> str:
+def loosely(name: str) -> str:
+    """Give a name without its case, its kind of separators and a number's leading zeros."""
     spaced = re.sub(r"(?<=\S)[\s_-]+(?=\S)", " ", unicodedata.normalize("NFC", name).casefold().strip())
     return re.sub(r"^0+(?=[0-9]+$)", "", spaced)
 
@@ -83,7 +84,7 @@ def for_unnamed_outputs(names: Sequence[str], outputs: int) -> Sequence[str]:
 
 def confirm_order(names: Sequence[str], outputs: int, labels: np.ndarray, predictions: np.ndarray) -> None:
     """Refuse the order of sorted folders, which is only a custom, if the model's answers show that it has another."""
-    if not _are_sorted(names) or (numbered(names, outputs) and "0" in map(_loosely, names)):
+    if not _are_sorted(names) or (numbered(names, outputs) and "0" in map(loosely, names)):
         return
     (own, answers), counts = np.unique([labels, predictions], axis=1, return_counts=True)
     # Pair classes with outputs, the most frequent pairs first.

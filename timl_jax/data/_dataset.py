@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from timl_jax import _checks, _tasks
 from timl_jax._display import dimensions, listing
 from timl_jax._errors import ArgumentError, DTypeError
+from timl_jax._files import as_path
 from timl_jax._tasks import TaskName
 from timl_jax.data._classes import checked_names, places_among
 from timl_jax.data._digests import image_digests
@@ -60,6 +62,8 @@ class Dataset:
         labels: one class an example, one class a pixel, or one number for each of a net's outputs.
         class_names: the name of each class, or None.
         task: what the labels mean, as for `fit`; or None, to leave that to their kind.
+        paths: each example's file, or None.
+        ignore_label: a label that marks examples or pixels as unlabelled, or None.
 
     >>> Dataset(np.zeros((4, 8, 8), np.uint8), [0, 1, 1, 0], ["no", "yes"])
     Dataset(4 images of 1x8x8 uint8, 2 classes: 'no', 'yes')
@@ -69,6 +73,8 @@ class Dataset:
     labels: Any
     class_names: Sequence[str] | None = None
     task: TaskName | None = dataclasses.field(default=None, kw_only=True)
+    paths: Sequence[Path] | None = dataclasses.field(default=None, kw_only=True)
+    ignore_label: int | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         _checks.choice("task", self.task, (None, *_tasks.TASKS))
@@ -80,8 +86,17 @@ class Dataset:
             raise ArgumentError(f"there are {len(images)} images, but labels has shape {labels.shape}")
         labels = labels.astype(np.uint8) if labels.dtype == bool else labels
         vars(self).update(images=images, labels=labels, class_names=checked_names(self.class_names))
+        if self.paths is not None:
+            vars(self).update(paths=tuple(map(as_path, self.paths)))
+            if len(self.paths) != len(images):
+                raise ArgumentError(f"there are {len(images)} images, but {len(self.paths)} paths")
+        if self.ignore_label is not None:
+            vars(self).update(ignore_label=_checks.integer("ignore_label", self.ignore_label, -(2**31)))
         if self.class_names is not None and labels.ndim == 1 and self.has_classes:
-            _checks.indices("labels", labels, 0, len(self.class_names))
+            _checks.indices("labels", self._counted(np.asarray(labels)), 0, len(self.class_names))
+
+    def _counted(self, labels: np.ndarray) -> np.ndarray:
+        return labels if self.ignore_label is None else labels[labels != self.ignore_label]
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -96,7 +111,8 @@ class Dataset:
             Rows(array, np.arange(len(self))[rows]) if on_disk(array) else array[rows]
             for array in (self.images, self.labels)
         )
-        return dataclasses.replace(self, images=images, labels=labels)
+        paths = self.paths and [self.paths[row] for row in np.arange(len(self))[rows]]
+        return dataclasses.replace(self, images=images, labels=labels, paths=paths)
 
     @property
     def has_classes(self) -> bool:
@@ -122,7 +138,8 @@ class Dataset:
         if self.class_names is not None:
             return len(self.class_names)
         if self.has_classes:
-            return int(np.max(self.labels, initial=-1)) + 1
+            counted = (self._counted(part) for part in _tasks.in_parts(self.labels))
+            return max((int(part.max()) + 1 for part in counted if part.size), default=0)
         if self._has_columns and self.task is not None and _tasks.named(self.task).has_classes:
             return self.labels.shape[1]
         raise DTypeError(f"the labels are {self.labels.dtype} targets, not classes")
@@ -139,9 +156,14 @@ class Dataset:
         """Renumber the labels to match `class_names` by name. Without names on both sides, nothing changes."""
         if class_names is None or self.class_names is None or self.class_names == tuple(class_names):
             return self
-        places, labels = places_among(self.class_names, class_names), np.asarray(self.labels)
+        if self.task == "regression" and len(self.class_names) == len(class_names) == 1:
+            return self  # one number has no order
+        places = places_among(self.class_names, class_names)
+        if self.has_classes and places == list(range(len(places))):
+            return dataclasses.replace(self, class_names=class_names)  # masks may stay on the disk
+        labels = np.asarray(self.labels)
         if self.has_classes:
-            named = (labels >= 0) & (labels < len(places))
+            named = (labels >= 0) & (labels < len(places)) & (labels != self.ignore_label)
             ordered = np.where(named, np.array(places, np.int32).take(labels, mode="clip"), labels)
         elif self._has_columns and len(places) == len(class_names):
             ordered = labels[:, np.argsort(places)]
@@ -157,8 +179,14 @@ class Dataset:
     def __repr__(self) -> str:
         labels = f"labels {self.labels.dtype}{list(self.labels.shape)}"
         if self.class_names is not None:
-            labels = f"{len(self.class_names)} classes: {listing(self.class_names)}"
+            labels = described(self.task, self.class_names)
+        labels = labels if self.task in (None, "classification") else f"{self.task}, {labels}"
         return f"Dataset({len(self):,} images of {dimensions(self.image_shape)} {self.images.dtype}, {labels})"
+
+
+def described(task: TaskName | None, names: Sequence[str]) -> str:
+    """Write the names of some classes, or of a regression's numbers."""
+    return f"of {listing(names)}" if task == "regression" else f"{len(names)} classes: {listing(names)}"
 
 
 def held_out_rows(data: Dataset, fraction: float, seed: int, digests: np.ndarray, barred: Any = False) -> np.ndarray:

@@ -10,7 +10,6 @@ import numpy as np
 from PIL import ExifTags
 
 from timl_jax._errors import FormatError, cure
-from timl_jax._files import PathLike
 
 GREY = frozenset({"1", "L", "LA", "I", "I;16", "I;16L", "I;16B", "I;16N", "F"})
 
@@ -36,7 +35,7 @@ def dtype_of(file: Any) -> np.dtype:
     return np.dtype(np.uint16 if deep else np.uint8)
 
 
-def check(file: Any, path: PathLike, depth: int | None) -> None:
+def check(file: Any, path: object, depth: int | None) -> None:
     """Refuse a deep TIFF that would be misread."""
     if file.format != "TIFF":
         return
@@ -52,7 +51,7 @@ def check(file: Any, path: PathLike, depth: int | None) -> None:
         )
 
 
-def samples(file: Any, path: PathLike, opened: Callable[[PathLike], AbstractContextManager[Any]]) -> np.ndarray:
+def samples(file: Any, path: Any, opened: Callable[[Any], AbstractContextManager[Any]]) -> np.ndarray:
     """Give an open file's values as float32 (height, width, channels). `opened` opens it again."""
     if (white := _ppm_white(file)) > 255:
         file.fp.seek(file.tile[0].offset)

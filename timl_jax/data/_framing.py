@@ -78,7 +78,12 @@ class Framing:
 
     def labels(self, masks: jax.Array) -> jax.Array:
         """Frame masks along their last two axes, by the nearest pixel."""
-        spans = self.spans((masks.shape[-2], masks.shape[-1]))
-        for axis, (start, stop), count in zip((-2, -1), spans, self.size, strict=True):
-            masks = take(masks, (start + (np.arange(count) + 0.5) * (stop - start) / count).astype(int), axis)
-        return masks
+        rows, cols = self.nearest((masks.shape[-2], masks.shape[-1]))
+        return take(take(masks, rows, -2), cols, -1)
+
+    def nearest(self, found: Pair) -> list[np.ndarray]:
+        """Give the row and the column of an image that is nearest to each framed one."""
+        spans = zip(self.spans(found), self.size, strict=True)
+        return [
+            (start + (np.arange(count) + 0.5) * (stop - start) / count).astype(int) for (start, stop), count in spans
+        ]

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import os
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -20,6 +21,7 @@ from timl_jax.data._framing import Framing
 from timl_jax.data._streams import files_under
 
 Depth = Literal[8, 16] | None
+ImageSource = PathLike | Image.Image
 
 MAX_PIXELS = 2**28
 
@@ -48,20 +50,25 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in _SUFFIXES
 
 
+def is_source(value: object) -> bool:
+    """Tell whether a value is a path or a PIL image."""
+    return isinstance(value, str | os.PathLike | Image.Image)
+
+
 def list_images(folder: PathLike, *, recursive: bool = False) -> list[Path]:
     """List a folder's image files, sorted, without hidden files and what operating systems leave behind."""
     return list(filter(is_image, files_under(as_path(folder), 32 if recursive else 0)))
 
 
 def read_image(
-    path: PathLike,
+    path: ImageSource,
     *,
     size: IntOrPair | Framing | None = None,
     resize: bool = True,
     channels: int | None = None,
     depth: Depth = None,
 ) -> np.ndarray:
-    """Read an image upright, as (channels, height, width). Transparent pixels lie on white.
+    """Read a file or a PIL image upright, as (channels, height, width). Transparent pixels lie on white.
 
     Args:
         size: (height, width). The image is scaled to cover it, and its centre is cut out.
@@ -75,7 +82,7 @@ def read_image(
     wanted = None if size is None else Framing.of(size)
     if wanted and math.prod(wanted.size) > MAX_PIXELS:
         raise ArgumentError(f"the size {wanted.size} is past the limit of {MAX_PIXELS:,} pixels")
-    with _opened(path) as file:
+    with opened(path) as file:
         (own_channels, *found), dtype = _describe(file)
         if wanted and wanted.size != tuple(found) and not resize:
             raise ArgumentError(f"{path} is {found[0]}x{found[1]}, not {size}; pass resize=True to scale it")
@@ -99,9 +106,9 @@ def check_channels(channels: int | None) -> None:
         raise ArgumentError(f"image files give 1 or 3 channels, not {channels!r}")
 
 
-def describe_image(path: PathLike) -> tuple[Shape, np.dtype]:
+def describe_image(path: ImageSource) -> tuple[Shape, np.dtype]:
     """Read an image's upright (channels, height, width), and the dtype that holds its values, from its header."""
-    with _opened(path) as file:
+    with opened(path) as file:
         return _describe(file)
 
 
@@ -116,7 +123,13 @@ def refuse_unreadable(failures: Mapping[Any, FileError]) -> None:
 
 
 @contextlib.contextmanager
-def _opened(path: PathLike) -> Iterator[Image.Image]:
+def opened(path: ImageSource) -> Iterator[Image.Image]:
+    """Open an image, and report whatever goes wrong in decoding it as one line."""
+    if isinstance(path, Image.Image):
+        with reading(getattr(path, "filename", "") or "a PIL image", "an image that Pillow can decode", *_DAMAGE):
+            copy = path.copy()
+        yield copy
+        return
     # Given a name, Pillow maps an uncompressed TIFF into memory, and then scrambles a rotated one.
     failures = *_DAMAGE, Image.DecompressionBombError
     with reading(path, "an image that Pillow can decode", *failures) as resolved, resolved.open("rb") as stream:
@@ -160,7 +173,7 @@ def _orientation(file: Image.Image) -> int:
         return 1
 
 
-def _upright(image: Image.Image, file: Image.Image, framing: Framing | None) -> Image.Image:
+def upright(image: Image.Image, file: Image.Image, framing: Framing | None) -> Image.Image:
     """Turn what was decoded from a file upright, and frame it."""
     if (orientation := _orientation(file)) != 1:
         image = image.transpose(_UPRIGHT[orientation])
@@ -174,16 +187,16 @@ def _eight_bit_pixels(file: Image.Image, channels: int, framing: Framing | None)
         image = Image.fromarray(((np.asarray(image, np.uint32) + 128) // 257).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = _upright(image if image.mode == mode else image.convert(mode), file, framing)
+    image = upright(image if image.mode == mode else image.convert(mode), file, framing)
     planes = b"".join(image.tobytes("raw", band) for band in image.getbands())
     return np.frombuffer(bytearray(planes), np.uint8).reshape(-1, image.height, image.width)
 
 
-def _deep_pixels(file: Image.Image, path: PathLike, channels: int, framing: Framing | None) -> np.ndarray:
+def _deep_pixels(file: Image.Image, path: ImageSource, channels: int, framing: Framing | None) -> np.ndarray:
     """Give the values of an image of over 8 bits as float32."""
-    values = _deep.samples(file, path, _opened)
+    values = _deep.samples(file, path, opened)
     if values.shape[2] in (2, 4):
         values = 65535 - (65535 - values[..., :-1]) * (values[..., -1:] / 65535)
     planes = [values @ _LUMA] if values.shape[2] > channels else np.moveaxis(values, 2, 0)
-    pixels = np.stack([np.asarray(_upright(Image.fromarray(plane), file, framing)) for plane in planes])
+    pixels = np.stack([np.asarray(upright(Image.fromarray(plane), file, framing)) for plane in planes])
     return np.repeat(pixels, channels // len(pixels), 0)

@@ -51,6 +51,12 @@ def is_litter(name: str) -> bool:
     return name.startswith((".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"))
 
 
+def folders_in(folder: Path) -> list[Path]:
+    """List the folders in one, sorted and without litter."""
+    with reading(folder, "a folder"), os.scandir(folder) as entries:
+        return sorted(folder / entry.name for entry in entries if entry.is_dir() and not is_litter(entry.name))
+
+
 def files_under(folder: Path, depth: int) -> list[Path]:
     """List the files at most `depth` folders below `folder`, sorted and without litter."""
     files = []

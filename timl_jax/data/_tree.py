@@ -16,7 +16,7 @@ from timl_jax.data._streams import files_under
 Level = Literal["outer", "inner", "both"]
 Labelled = list[tuple[str, Path]]
 
-_SPLITS = {
+SPLITS = {
     **dict.fromkeys(["train", "training", "trainset"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "validate", "valset", "dev", "eval"], "validation"),
     **dict.fromkeys(["test", "testing", "testset"], "test"),
@@ -37,8 +37,8 @@ class Folder(NamedTuple):
         for file in files:
             (own if len(file.parts) == depth + 1 else below[file.parts[depth]]).append(file)
         folders: dict[str, Folder] = {}
-        for name in sorted(below, key=_composed):
-            if (key := as_text(_composed(name))) in folders:
+        for name in sorted(below, key=composed):
+            if (key := as_text(composed(name))) in folders:
                 raise FormatError(
                     f"{path} has two folders called {key!r}, with accents encoded differently; merge them"
                 )
@@ -50,7 +50,7 @@ class Folder(NamedTuple):
         """The images at any depth, in an order that is the same on every system."""
         parts = {name: folder.all_images for name, folder in self.folders.items()}
         for image in self.images:
-            parts.setdefault(_composed(image.name), []).append(image)
+            parts.setdefault(composed(image.name), []).append(image)
         return [image for name in sorted(parts) for image in parts[name]]
 
     @property
@@ -61,8 +61,9 @@ class Folder(NamedTuple):
         return len(self.folders) > 1 and 2 * len(self.images) < len(self.all_images)
 
 
-def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)  # macOS stores accents decomposed, and other systems composed
+def composed(name: str) -> str:
+    """Give a name's accents in one form: macOS stores them decomposed, and other systems composed."""
+    return unicodedata.normalize("NFC", name)
 
 
 def find(root: Path, level: Level | None) -> tuple[list[str], dict[str, Labelled]]:
@@ -71,7 +72,9 @@ def find(root: Path, level: Level | None) -> tuple[list[str], dict[str, Labelled
     tree = Folder.of(root, list(filter(is_image, files)))
     if not tree.folders:
         if tree.images:
-            raise FormatError(f"{root} has images but no class folders; name the folder that holds one folder a class")
+            raise FormatError(
+                f"{root} has images but no class folders; name the folder that holds one folder a class, or a table"
+            )
         raise MissingFileError(f"{root} holds no data set: no class folders of images, no IDX and no CIFAR files")
     tree = _unwrapped(tree, level)
     splits = _splits(tree, level)
@@ -98,7 +101,7 @@ def _unwrapped(folder: Folder, level: Level | None, classes: Sequence[str] = ())
         if (
             not deep
             or 2 * len(inner.images) > len(inner.all_images)
-            or name.lower() in _SPLITS
+            or name.lower() in SPLITS
             or matches([name], classes)
         ):
             break
@@ -107,27 +110,27 @@ def _unwrapped(folder: Folder, level: Level | None, classes: Sequence[str] = ())
     return folder
 
 
-def _split(name: str) -> tuple[str, str]:
+def split_of(name: str) -> tuple[str, str]:
     """Give the split that a folder such as "Train", "seg_test" or "valImages" names, or "", and its other words."""
     words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
-    split = next((_SPLITS[word] for word in words if word in _SPLITS), "")
-    return split, " ".join(word for word in words if word not in _SPLITS)
+    split = next((SPLITS[word] for word in words if word in SPLITS), "")
+    return split, " ".join(word for word in words if word not in SPLITS)
 
 
 def _splits(tree: Folder, level: Level | None) -> dict[str, Folder]:
     """Give the folder of each split that has class folders, training first. A tree without splits is all training."""
-    kinds = {name: _split(name)[0] for name in tree.folders}
+    kinds = {name: split_of(name)[0] for name in tree.folders}
     nested = [name for name, kind in kinds.items() if kind and tree.folders[name].folders]
     found = {kinds[name]: tree.folders[name] for name in nested}
     # "freight_train" and "crash_test" are classes, but "train" and "test", or "seg_train" and "seg_test", are splits.
-    stems = [_split(name)[1] for name, kind in kinds.items() if kind]
+    stems = [split_of(name)[1] for name, kind in kinds.items() if kind]
     alike = len(set(stems)) == 1 or "" in stems or any(folder.groups_folders for folder in found.values())
     only_splits = alike and len(set(kinds.values()) - {""}) == len(kinds)
     if only_splits and len(kinds) > 1 and "train" in kinds.values() and "train" not in found:
         raise FormatError(f"the splits in {tree.path} have no class folders; put each class in a folder of its own")
     several = len(found) > 1 and alike
     if not several and not (found and (only_splits or stems.count("") > 1)):
-        bare = [name for name in nested if not _split(name)[1] and tree.folders[name].groups_folders]
+        bare = [name for name in nested if not split_of(name)[1] and tree.folders[name].groups_folders]
         if bare and level is None:
             advice, classes = cure('pass classes="outer"', "pass --classes outer"), listing(list(kinds), 4)
             raise FormatError(

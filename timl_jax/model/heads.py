@@ -65,7 +65,7 @@ class Heads:
     def _last(self) -> type[Layer]:
         return _LAYERS.get(self.task.output, Softmax)
 
-    def by_name(self, outputs: Any) -> dict[str, jax.Array]:
+    def by_name(self, outputs: Any) -> dict[str, Any]:
         """Give the net's output as a dict, even if it has one head."""
         return outputs if len(self.net.heads) > 1 else {self.net.heads[0]: outputs}
 

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from timl_jax._errors import ArgumentError, FileError, FormatError
-from timl_jax._files import PathLike
 from timl_jax.data import Transform, read_image
-from timl_jax.data._images import check_channels
+from timl_jax.data._images import ImageSource, check_channels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +18,7 @@ class ImageFiles:
         failures: by row, the error of each file that could not be read, or is in another range. It counts as black.
     """
 
-    paths: Sequence[PathLike]
+    paths: Sequence[ImageSource]
     channels: int
     transform: Transform
     failures: dict[int, FileError] = dataclasses.field(default_factory=dict)
@@ -43,5 +42,5 @@ class ImageFiles:
             except FileError as error:
                 self.failures[row] = error.with_traceback(None)
             except ArgumentError as error:
-                self.failures[row] = FormatError(f"{self.paths[row]}: {error}")
+                self.failures[row] = FormatError(f"{self.paths[row]!s}: {error}")
         return images

@@ -11,7 +11,9 @@ import jax
 import numpy as np
 
 from timl_jax import _checks
+from timl_jax.data import Transform
 from timl_jax.layers._contract import Arrays
+from timl_jax.model.heads import Heads
 from timl_jax.net.net import Net
 
 # The values in a batch's largest feature map. On a CPU, they should stay in the cache.
@@ -20,8 +22,8 @@ _CPU_VALUES, _ACCELERATOR_VALUES = 2**19, 2**26
 _POOL = ThreadPoolExecutor(min((os.cpu_count() or 1) + 1, 8), "timl")
 
 
-class Weighted(Protocol):
-    """A pytree of weights that knows its net."""
+class Predictor(Protocol):
+    """What the files below `model.py` use of a `Model`."""
 
     @property
     def net(self) -> Net:
@@ -31,13 +33,32 @@ class Weighted(Protocol):
     def weights(self) -> tuple[Arrays, Arrays]:
         """Its parameters and its state."""
 
+    @property
+    def transform(self) -> Transform:
+        """From raw pixels to its input."""
+
+    @property
+    def heads(self) -> Heads:
+        """Its outputs under the task."""
+
+    @property
+    def raw_shape(self) -> _checks.Shape:
+        """One raw image's shape."""
+
+    @property
+    def output_names(self) -> Sequence[str]:
+        """The name of each output."""
+
+    def apply(self, x: Any) -> Any:
+        """Run the net."""
+
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _compiled(fn: Callable[..., Any], options: Hashable, *arguments: Any) -> Any:
     return fn(options, *arguments)
 
 
-def _batch_size(model: Weighted) -> int:
+def _batch_size(model: Predictor) -> int:
     leaves = jax.tree.leaves(model.weights)
     placed = next((leaf for leaf in leaves if isinstance(leaf, jax.Array)), None)
     platform = jax.default_backend() if placed is None else next(iter(placed.devices())).platform
@@ -48,7 +69,7 @@ def _batch_size(model: Weighted) -> int:
 
 
 def over_batches(
-    fn: Callable[..., Any], options: Hashable, model: Weighted, arrays: Sequence[Any], batch_size: int | None
+    fn: Callable[..., Any], options: Hashable, model: Predictor, arrays: Sequence[Any], batch_size: int | None
 ) -> list[Any]:
     """Compile `fn(options, model, *batch, count)`, and give its NumPy results for each batch of some arrays.
 

@@ -2,32 +2,34 @@
 
 import dataclasses
 import functools
+import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
 from timl_jax import _checks, _tasks
 from timl_jax._display import listing
-from timl_jax._errors import ArgumentError, DTypeError, FileError, cure
-from timl_jax._files import PathLike
+from timl_jax._errors import ArgumentError, DTypeError, cure
+from timl_jax._files import as_path
 from timl_jax._tasks import CostName, TaskName
 from timl_jax.data import Dataset, Transform
+from timl_jax.data._batches import as_batches
 from timl_jax.data._classes import checked_names, confirm_order, for_unnamed_outputs
-from timl_jax.data._dataset import as_array
-from timl_jax.data._images import refuse_unreadable
+from timl_jax.data._dataset import as_array, described
+from timl_jax.data._images import is_source, list_images, refuse_unreadable
 from timl_jax.layers import Conv, ConvTranspose, Crop, Dense, Layer, Resize
 from timl_jax.layers._contract import Arrays
 from timl_jax.model.evaluation import Evaluation
 from timl_jax.model.heads import Heads, task_for_targets, unsaid_task
-from timl_jax.model.image_files import ImageFiles
-from timl_jax.model.inference import over_batches
-from timl_jax.model.objective import Cost, Objective, Totals, checked_cost, too_few_outputs
+from timl_jax.model.objective import Cost, Objective, checked_cost, too_few_outputs
+from timl_jax.model.predicting import predict_arrays, predict_files
+from timl_jax.model.scoring import evaluate_checked
 from timl_jax.model.seen import Seen
+from timl_jax.model.tiles import gives_maps
 from timl_jax.net.call import check_images
 from timl_jax.net.net import Net
 
@@ -120,34 +122,47 @@ class Model:
         return self.net.apply(*self.weights, x)[0]
 
     def predict(self, images: Any, *, batch_size: int | None = None) -> Any:
-        """Give the task's result, as NumPy arrays, for raw NCHW images, image files or a `Dataset`.
+        """Give the task's result, as NumPy arrays, for raw NCHW images, a `Dataset`, files, PIL images or a folder.
 
         A task with classes gives probabilities, and any other the net's own output. One image or one path gives a
-        result with no batch axis, and several heads give a dict.
+        result with no batch axis, and several heads give a dict. A folder's rows are in the order of
+        `data.list_images(folder, recursive=True)`.
+
+        Segmentation covers the whole of each file, or array of another size, at its own size. Where those sizes
+        differ, the result is a list.
         """
         if _checks.is_traced(images):
             raise DTypeError("predict reads concrete images; under jit, use model.apply(model.transform(images))")
-        if isinstance(images, str | os.PathLike):
+        if isinstance(images, str | os.PathLike) and os.path.isdir(folder := as_path(images)):
+            if not (images := list_images(folder, recursive=True)):
+                raise ArgumentError(f"there are no images in {folder}")
+        elif is_source(images):
             return jax.tree.map(lambda y: y[0], self.predict([images]))
         images = images.images if isinstance(images, Dataset) else images
-        if isinstance(images, Sequence) and all(isinstance(each, str | os.PathLike) for each in images):
+        if isinstance(images, Sequence) and all(map(is_source, images)):
             outputs, failures = predict_files(self, images, batch_size)
             refuse_unreadable(failures)
             return outputs
-        images = as_array("images", images)
-        if images.ndim == 3 and self._takes(images.shape):
+        images, any_size = as_array("images", images), gives_maps(self)
+        if images.ndim == 3 and self._takes(images.shape, any_size):
             return jax.tree.map(lambda y: y[0], self.predict(images[None]))
-        self.check_images(images)
-        return _predict_all(self, images, batch_size)
+        self.check_images(images, any_size=any_size)
+        return predict_arrays(self, images, batch_size)
 
     def evaluate(
-        self, data: Dataset, *, cost: Cost = None, top_n: int = 5, batch_size: int | None = None
+        self, data: Dataset | Iterable[Any], *, cost: Cost = None, top_n: int = 5, batch_size: int | None = None
     ) -> Evaluation:
-        """Score the model on every example. Classes are matched by name; `cost` is as for `fit`."""
-        objective = self.objective(data, cost, top_n)
-        result = evaluate_checked(self, self.checked_data(data, objective), objective, batch_size)
-        if self.class_names is None and data.class_names and result.labels is not None and result.labels.ndim == 1:
-            confirm_order(data.class_names, self.net.output_shape[0], result.labels, np.asarray(result.predictions))
+        """Score the model on a `Dataset`, or on (images, labels) batches.
+
+        Classes are matched by name, and `cost` is as for `fit`.
+        """
+        parts = as_batches("data", data)
+        objective = self.objective(first := next(parts), cost, top_n)
+        checked = (self.checked_data(part, objective) for part in itertools.chain([first], parts))
+        result = evaluate_checked(self, checked, objective, batch_size)
+        labels, names = result.labels, first.class_names
+        if self.class_names is None and names and labels is not None and labels.ndim == 1:
+            confirm_order(names, self.net.output_shape[0], labels, np.asarray(result.predictions))
         return result
 
     def with_classes(self, names: Sequence[str], *, seed: int = 0) -> "Model":
@@ -167,10 +182,6 @@ class Model:
 
     def objective(self, data: Dataset, cost: Cost = None, top_n: int = 5) -> Objective:
         """Give the way to score this model on some data. Plain outputs are scored as whatever the targets are."""
-        if not isinstance(data, Dataset):
-            raise DTypeError(
-                f"expected a Dataset, such as data.test or Dataset(images, labels); got {type(data).__name__}"
-            )
         task, cost = self.heads.task, checked_cost(cost or self.cost)
         if task.has_classes and data.task not in (None, task.name):
             raise ArgumentError(f"the model's task is {task.name}, but the data's is {data.task}")
@@ -179,16 +190,19 @@ class Model:
                 task = _tasks.named(data.task)
             elif task.name == "features" or not task.fits_targets(data.labels, self.net.output_shape):
                 task = task_for_targets(self.net, data.labels, cost)
-        return Objective(self.net, task.name, cost, self.ignore_label, self.heads.head_weights, top_n)
+        ignored = data.ignore_label if self.ignore_label is None else self.ignore_label
+        return Objective(self.net, task.name, cost, ignored, self.heads.head_weights, top_n)
 
-    def check_images(self, images: Any) -> None:
+    def check_images(self, images: Any, *, any_size: bool = False) -> None:
         """Refuse a batch of raw images of the wrong shape, or in the wrong range."""
-        if not self._takes(images.shape[1:]):
+        if not self._takes(images.shape[1:], any_size):
             check_images(images.shape, self.raw_shape, "the model")
         self.transform.pixels.check(images[:: max(len(images) // 256, 1)])
 
-    def _takes(self, shape: _checks.Shape) -> bool:
-        return shape == self.raw_shape or (self.transform.resize and len(shape) == 3 and shape[0] == self.raw_shape[0])
+    def _takes(self, shape: _checks.Shape, any_size: bool) -> bool:
+        if any_size or self.transform.resize:
+            return len(shape) == 3 and shape[0] == self.raw_shape[0] and 0 not in shape
+        return shape == self.raw_shape
 
     def checked_data(self, data: Dataset, objective: Objective) -> Dataset:
         """Refuse data that does not fit the model, and renumber its classes to match."""
@@ -199,11 +213,15 @@ class Model:
         if names is None and data.class_names is not None and _tasks.TASKS[str(objective.task)].has_classes:
             names = for_unnamed_outputs(data.class_names, self.net.output_shape[0])
         data = data.with_class_order(names)
+        if (ignored := objective.ignore_label) is not None and data.ignore_label not in (None, ignored):
+            labels = np.array(data.labels, np.int32)
+            labels[labels == data.ignore_label] = ignored
+            data = dataclasses.replace(data, labels=labels, ignore_label=ignored)
         objective.check_targets(data.labels)
         return data
 
     def __repr__(self) -> str:
-        classes = f", {len(self.class_names)} classes: {listing(self.class_names)}" if self.class_names else ""
+        classes = f", {described(self.task, self.class_names)}" if self.class_names else ""
         return f"Model({self.net!r}, {self.task}{classes})"
 
     def _repr_html_(self) -> str:
@@ -239,38 +257,3 @@ jax.tree_util.register_pytree_with_keys(
     ),
     _unflatten,
 )
-
-
-def predict_files(
-    model: Model, paths: Sequence[PathLike], batch_size: int | None = None
-) -> tuple[Any, dict[int, FileError]]:
-    """Give a result for every file and, by row, the errors of those that cannot be read, whose results mean nothing."""
-    files = ImageFiles(paths, model.raw_shape[0], model.transform)
-    return _predict_all(model, files, batch_size), dict(sorted(files.failures.items()))
-
-
-def evaluate_checked(model: Model, data: Dataset, objective: Objective, batch_size: int | None = None) -> Evaluation:
-    """Score a model on what `Model.checked_data` gave."""
-    totals, pairs = zip(*over_batches(_evaluate, objective, model, [data.images, data.labels], batch_size), strict=True)
-    loss, accuracy, top_n_accuracy = Totals(*zip(*totals, strict=True)).means()
-    labels = best = None
-    if accuracy is not None:
-        labels, best = (np.concatenate(each, dtype=np.int32)[: len(data)] for each in zip(*pairs, strict=True))
-        labels[labels == model.ignore_label] = -1
-    return Evaluation(len(data), loss, accuracy, objective.top_n, top_n_accuracy, model.output_names, labels, best)
-
-
-def _predict_all(model: Model, images: Any, batch_size: int | None) -> Any:
-    parts = over_batches(_predict, None, model, [images], batch_size)
-    return jax.tree.map(lambda *each: np.concatenate(each)[: len(images)], *parts)
-
-
-def _predict(_: None, model: Model, images: jax.Array, count: jax.Array) -> Any:
-    return model.heads.predictions(model.apply(model.transform(images)))
-
-
-def _evaluate(objective: Objective, model: Model, images: Any, targets: Any, count: Any) -> tuple[Totals, Any]:
-    """Give the totals and, if there is an accuracy, the true classes as they are after any crop and the best ones."""
-    x, targets = model.transform.with_targets(images, targets, task=objective.task)
-    logits, _ = objective.logits(targets).apply(*model.weights, x)
-    return objective.totals(logits, targets, jnp.arange(len(x)) < count), objective.classes(logits, targets)

@@ -113,37 +113,12 @@ class Objective:
 
     def totals(self, logits: Any, targets: jax.Array, mask: jax.Array) -> Totals:
         """Score the output of `logits`. Built-in costs add up over the heads; the last gives the accuracy."""
-        heads = self.heads(targets)
-        scores = self._scores(heads, logits, self.net.heads[-1], targets)
-        # One's own cost may learn features from the class of each example.
-        labelled = heads.task.are_labels(targets, self.net.output_shape) and targets.shape[1:] == scores.shape[2:]
-        labelled |= heads.task.name == "features" and targets.ndim == 1 and targets.dtype.kind in "iu"
-        if not labelled and (self.class_weight or self.ignore_label is not None):
-            raise ArgumentError("class_weight and ignore_label need integer labels, one an example or one a pixel")
-        counted, labels = mask, targets
-        if labelled:
-            counted = jnp.broadcast_to(along(mask, 0, targets.ndim), targets.shape)
-            counted &= True if self.ignore_label is None else targets.astype(int) != self.ignore_label
-            labels = jnp.where(counted, targets, 0)
-        weights = counted.astype(scores.dtype)
-        if self.class_weight:
-            weights *= jnp.array(self.class_weight, scores.dtype).take(labels)
-        if not callable(self.cost):
-            values: Any = sum(
-                weight * self._built_in(heads, head, self._scores(heads, logits, head, targets), labels)
-                for head, weight in heads.weights.items()
-            )
-            values = values if labelled else values.sum(range(1, values.ndim))
-        elif weights.ndim == 1:
-            values = self.own_cost(logits, labels)
-        elif self.class_weight:
-            raise ArgumentError("class_weight cannot reach the pixels inside your own cost; weight them there")
-        else:
-            values, weights = self.own_cost(logits, targets), mask.astype(scores.dtype)
-        sums = [(jnp.where(weights > 0, values, 0) * weights).sum(), weights.sum()]
-        if (pair := self.classes(logits, labels)) is not None:
-            labels = pair[0].astype(int)
-            counted = counted if labelled else along(mask, 0, labels.ndim) & (labels >= 0)
+        sums = [each.sum() for each in self.costs(logits, targets, mask)]
+        if (pair := self.classes(logits, targets)) is not None:
+            scores, labels = self.scores(logits, targets), pair[0].astype(int)
+            counted = self._counted(labels, mask)
+            counted = counted & (labels >= 0) if targets.shape == scores.shape else counted
+            labels = jnp.where(counted, labels, 0)
             rank = jnp.where(labels < scores.shape[1], label_rank(scores, labels), self.top_n)
             sums += [
                 flags.sum(dtype=scores.dtype)
@@ -151,16 +126,75 @@ class Objective:
             ]
         return Totals(*sums, *[jnp.zeros_like(sums[1])] * (5 - len(sums)))
 
+    def costs(
+        self, logits: Any, targets: jax.Array, mask: jax.Array, smoothing: float = 0.0
+    ) -> tuple[jax.Array, jax.Array]:
+        """Give each example's weighted cost, and its weight: sums over its pixels, if those have classes.
+
+        `smoothing` is the share of a cross-entropy's targets that is spread over all classes.
+        """
+        heads, scores = self.heads(targets), self.scores(logits, targets)
+        labels, weights = self._weighted(heads.task, scores, targets, mask)
+        if not callable(self.cost):
+            values: Any = sum(
+                weight * self._built_in(heads, head, self.scores(logits, targets, head), labels, smoothing)
+                for head, weight in heads.weights.items()
+            )
+            if weights.ndim < values.ndim and (self.cost or heads.task.cost) == "mean_square_error":
+                values = values.sum(range(1, values.ndim))
+        elif weights.ndim == 1:
+            values = self.own_cost(logits, labels)
+        elif self.class_weight:
+            raise ArgumentError("class_weight cannot reach the pixels inside your own cost; weight them there")
+        else:
+            values, weights = self.own_cost(logits, targets), mask.astype(scores.dtype)
+        weights, pixels = jnp.broadcast_to(along(weights, 0, values.ndim), values.shape), range(1, values.ndim)
+        return (jnp.where(weights > 0, values, 0) * weights).sum(pixels), weights.sum(pixels)
+
+    def _counted(self, labels: jax.Array, mask: jax.Array) -> jax.Array:
+        counted = jnp.broadcast_to(along(mask, 0, labels.ndim), labels.shape)
+        return counted if self.ignore_label is None else counted & (labels.astype(int) != self.ignore_label)
+
+    def _weighted(
+        self, task: _tasks.Task, scores: jax.Array, targets: jax.Array, mask: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Give the targets as a cost takes them, and the weight of each example or pixel."""
+        labelled = task.are_labels(targets, self.net.output_shape) and targets.shape[1:] == scores.shape[2:]
+        # One's own cost may learn features from the class of each example.
+        labelled |= task.name == "features" and targets.ndim == 1 and targets.dtype.kind in "iu"
+        by_class = jnp.array(self.class_weight or 1, scores.dtype)
+        if labelled:
+            counted = self._counted(targets, mask)
+            labels = jnp.where(counted, targets, 0)
+            return labels, counted * (by_class.take(labels) if self.class_weight else by_class)
+        if not self.class_weight and self.ignore_label is None:
+            return targets, mask.astype(scores.dtype)
+        if not task.picks_one or targets.shape != scores.shape:
+            raise ArgumentError("class_weight and ignore_label need one class an example, or one a pixel")
+        # Mixed labels: what is missing from a sum of 1 was ignored.
+        shares = targets * along(by_class, 1, targets.ndim)
+        total = shares.sum(1)
+        return shares / jnp.where(total > 0, total, 1)[:, None], total * along(mask, 0, total.ndim)
+
     def classes(self, logits: Any, targets: jax.Array) -> tuple[jax.Array, jax.Array] | None:
         """Give the true and the best classes, if the task has an accuracy. Scores with a NaN give -1."""
-        heads = self.heads(targets)
-        scores = self._scores(heads, logits, self.net.heads[-1], targets)
-        if not heads.task.picks_one:
+        if not self.heads(targets).task.picks_one:
             return None
+        scores = self.scores(logits, targets)
         labels = jnp.where(targets.any(1), targets.argmax(1), -1) if targets.shape == scores.shape else targets
         if _checks.is_float(labels) or labels.shape[1:] != scores.shape[2:]:  # only one's own cost takes these
             return None
         return labels, jnp.where(jnp.isnan(scores).any(1), -1, scores.argmax(1))
+
+    def values(self, logits: Any, targets: jax.Array) -> tuple[jax.Array, jax.Array] | None:
+        """Give the true and the predicted values of a multi-label task or a regression, if they have one shape."""
+        heads, scores = self.heads(targets), self.scores(logits, targets)
+        targets, finished = targets[:, None] if targets.ndim == 1 else targets, self.net.heads[-1] in heads.finished
+        if heads.task.name not in ("multi_label", "regression") or targets.shape != scores.shape:
+            return None
+        # `logits` takes off a final softmax always, and a final sigmoid only for a built-in cost.
+        bare = not (finished and callable(self.cost)) if heads.task.has_classes else finished
+        return targets.astype(scores.dtype), heads.activate(scores) if bare else scores
 
     def own_cost(self, outputs: Any, targets: jax.Array) -> jax.Array:
         """Give the caller's own cost of each example."""
@@ -175,14 +209,15 @@ class Objective:
             raise ArgumentError(f"a cost must give one value an example, {targets.shape[:1]}; got {jnp.shape(values)}")
         return values
 
-    def _scores(self, heads: Heads, logits: Any, head: str, targets: jax.Array) -> jax.Array:
-        """Give a head's output as it is compared with the targets: without a 1x1 pixel that they lack."""
+    def scores(self, logits: Any, targets: jax.Array, head: str | None = None) -> jax.Array:
+        """Give a head's output, by default the last's, as it meets the targets: without a 1x1 pixel that they lack."""
+        heads, head = self.heads(targets), head or self.net.heads[-1]
         scores = heads.by_name(logits)[head]
         if head in heads.averaged:
             scores = jnp.log(jnp.maximum(scores, jnp.finfo(scores.dtype).tiny))
         return scores[:, :, 0, 0] if scores.shape[2:] == (1, 1) and targets.ndim <= 2 else scores
 
-    def _built_in(self, heads: Heads, head: str, scores: jax.Array, targets: jax.Array) -> jax.Array:
+    def _built_in(self, heads: Heads, head: str, scores: jax.Array, targets: jax.Array, smoothing: float) -> jax.Array:
         cost = self.cost or heads.task.cost
         if cost == "cross_entropy" and scores.shape[1] == 1:
             raise ArgumentError(too_few_outputs())
@@ -190,7 +225,10 @@ class Objective:
             scores = heads.activate(scores)
         if not heads.task.picks_one and targets.ndim == 1 and scores.shape[1:] == (1,):
             targets = targets[:, None]
-        return _TERMS[str(cost)](scores, targets, 1)
+        terms = _TERMS[str(cost)](scores, targets, 1)
+        if smoothing and cost == "cross_entropy":
+            return (1 - smoothing) * terms + smoothing * (jax.nn.logsumexp(scores, 1) - scores.mean(1))
+        return terms
 
 
 def too_few_outputs() -> str:

@@ -25,6 +25,7 @@ class Options(NamedTuple):
     axis_name: Hashable | None = None
     compute_dtype: DTypeLike | None = None
     frozen: frozenset[str] = frozenset()
+    as_at_test: frozenset[str] = frozenset()
 
 
 def check_images(shape: Shape, expected: Sequence[int], what: str) -> None:
@@ -70,7 +71,9 @@ def call(
     dtype = x.dtype if options.compute_dtype is None else jnp.dtype(options.compute_dtype)
     _checks.choice("compute_dtype", dtype.name, ("bfloat16", "float16", "float32", "float64"))
     context = Context(options.train, key, mask, options.axis_name, dtype, net.conv_method)
-    outputs, state = run(net, params, state, x.astype(dtype), context, options.frozen, perturb, names or net.heads)
+    params = {name: jax.lax.stop_gradient(own) if name in options.frozen else own for name, own in params.items()}
+    at_test = options.frozen | options.as_at_test
+    outputs, state = run(net, params, state, x.astype(dtype), context, at_test, perturb, names or net.heads)
     outputs = {name: y.astype(x.dtype) for name, y in outputs.items()}
     outputs = {name: y[0] for name, y in outputs.items()} if single else outputs
     return outputs if names or len(net.heads) > 1 else outputs[net.heads[0]], state

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, Real
 
 from timl_jax._display import Table, dimensions, listing
 from timl_jax._errors import ArgumentError
-from timl_jax.layers import Layer, Linear, Softmax
+from timl_jax.layers import BatchNorm, Layer, Linear, Softmax
 from timl_jax.layers._contract import Arrays
 from timl_jax.net import serialize, sizes
 from timl_jax.net.call import Options, call
@@ -90,6 +90,7 @@ class Net(Graph):
         axis_name: Hashable | None = None,
         compute_dtype: DTypeLike | None = None,
         freeze: str | Collection[str] = (),
+        freeze_statistics: bool = False,
         perturb: Mapping[str, ArrayLike] | None = None,
     ) -> tuple[Any, Arrays]:
         """Run the net. Returns its output, or a dict of them if it has several heads, and the new state.
@@ -102,16 +103,26 @@ class Net(Graph):
             axis_name: an axis of `shard_map` or `vmap` that the statistics span.
             compute_dtype: a narrower dtype for the activations. The output is float32 all the same.
             freeze: names or patterns of layers that run as at test, and whose parameters get no gradient.
+            freeze_statistics: whether each `BatchNorm` runs as at test, while its parameters keep their gradients.
             perturb: arrays to add to layers' outputs. The gradient in one is the gradient in that output.
         """
-        options = Options(train, axis_name, compute_dtype, self.matching(freeze) if freeze else frozenset())
+        norms = frozenset(each.name for each in self.layers if freeze_statistics and isinstance(each, BatchNorm))
+        options = Options(train, axis_name, compute_dtype, self.matching(freeze) if freeze else frozenset(), norms)
         return call(self, options, None, params, state, x, key, mask, dict(perturb or {}))
 
     def activations(
-        self, params: Arrays, state: Arrays, x: ArrayLike, *, train: bool = False, key: PRNGKeyArray | None = None
+        self,
+        params: Arrays,
+        state: Arrays,
+        x: ArrayLike,
+        *,
+        train: bool = False,
+        key: PRNGKeyArray | None = None,
+        only: str | Collection[str] | None = None,
     ) -> dict[str, Array]:
-        """Give every layer's output by name, in the net's order."""
-        names = tuple(layer.name for layer in self.layers)
+        """Give every layer's output by name, in the net's order. `only` limits them to some names or patterns."""
+        wanted = self.matching("*" if only is None else only)
+        names = tuple(layer.name for layer in self.layers if layer.name in wanted)
         outputs = call(self, Options(train), names, params, state, x, key, None, {})[0]
         return {name: outputs[name] for name in names}
 

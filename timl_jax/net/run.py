@@ -20,17 +20,16 @@ def run(
     state: Arrays,
     x: jax.Array,
     context: Context,
-    frozen: Collection[str],
+    at_test: Collection[str],
     perturb: Arrays,
     wanted: Collection[str],
 ) -> tuple[Arrays, Arrays]:
     """Return the outputs of the `wanted` layers with the channels first, and the new state."""
     places = {layer.name: place for place, layer in enumerate(net.layers)}
-    params = {name: jax.lax.stop_gradient(own) if name in frozen else own for name, own in params.items()}
     values, state = {INPUT: channels_last(x)}, dict(state)
     for layer, weights, owner in lower(net.layers, net.shapes, params, {*wanted, *perturb}):
         seed = None if context.seed is None else jax.random.fold_in(context.seed, places[owner])
-        own = dataclasses.replace(context, seed=seed, train=context.train and owner not in frozen)
+        own = dataclasses.replace(context, seed=seed, train=context.train and owner not in at_test)
         with blaming(layer):
             y, new_state = _apply(layer, weights, state.get(owner, {}), own, [values[name] for name in layer.inputs])
             values[layer.name] = y + _delta(perturb[layer.name], y) if layer.name in perturb else y

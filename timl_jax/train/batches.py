@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import wait
 from typing import Any, NamedTuple
 
@@ -16,7 +16,8 @@ import numpy as np
 from timl_jax import _checks
 from timl_jax._errors import ArgumentError, DTypeError
 from timl_jax._interrupts import in_background
-from timl_jax.data import Dataset, Splits
+from timl_jax.data import Dataset
+from timl_jax.data._batches import as_batches
 from timl_jax.data._dataset import on_disk
 from timl_jax.data._digests import image_digests
 from timl_jax.model.inference import padded
@@ -50,26 +51,24 @@ class Source:
         steps: the number of batches in an epoch.
     """
 
-    def __init__(self, data: Dataset | Iterable[Any], batch_size: int | None) -> None:
+    def __init__(self, data: Dataset | Iterable[Any], batch_size: int | None, usual: Callable[[Dataset], int]) -> None:
         self.data = data
         if isinstance(data, Dataset):
-            # A small set gets small batches, so that a few epochs are enough steps.
-            self.batch_size = min(max(len(data) // 16, 8), 64) if batch_size is None else batch_size
+            self.batch_size = usual(data) if batch_size is None else batch_size
             self.batch_size = min(_checks.integer("batch_size", self.batch_size), max(len(data), 1))
             self.sample, self.steps = data, math.ceil(len(data) / self.batch_size)
             return
-        if isinstance(data, Splits | str | np.ndarray | jax.Array | Iterator) or not isinstance(data, Iterable):
+        if isinstance(data, Iterator):
             raise DTypeError(
-                "train must be a Dataset, such as data.train or Dataset(images, labels), or something that gives "
-                f"(images, labels) batches afresh each time it is iterated; got {type(data).__name__}"
+                "train must give its batches afresh each time it is iterated, but an iterator gives them once"
             )
-        first, batches = [], map(_as_dataset, data)
+        first, batches = [], as_batches("train", data)
         for batch in batches:
             first.append(batch)
             if len(first) == 16 or len(first) * batch.images.size > 2**22:
                 break
-        if not first or len({(each.image_shape, each.labels.shape[1:]) for each in first}) > 1:
-            raise ArgumentError("train must give at least one batch, and images of one shape throughout")
+        if len({(each.image_shape, each.labels.shape[1:]) for each in first}) > 1:
+            raise ArgumentError("train must give images of one shape throughout")
         images, labels = zip(*((each.images, each.labels) for each in first), strict=True)
         self.sample = Dataset(np.concatenate(images), np.concatenate(labels))
         self.batch_size = max(map(len, first))
@@ -81,20 +80,12 @@ class Source:
             self.steps = len(first) + sum(1 for _ in batches)
 
 
-def _as_dataset(batch: Any) -> Dataset:
-    if not isinstance(batch, tuple | list) or len(batch) != 2:
-        raise DTypeError(
-            f"each batch must be a pair (images, labels), got {type(batch).__name__}; "
-            "wrap whole arrays as Dataset(images, labels)"
-        )
-    return Dataset(*batch)
-
-
 class Feed:
     """Puts a source's batches on the devices: once if they fit on one, and otherwise a block ahead."""
 
     def __init__(self, source: Source, model: Model, objective: Objective, placement: Placement, seed: int) -> None:
-        self.source, self.placement, self.seed = source, placement, seed
+        self.source, self.placement = source, placement
+        self.seed = _checks.within("seed", _checks.integer("seed", seed, 0), 0, 2**63 - 1)
         self.check = functools.partial(model.checked_data, objective=objective)
         self.data = self.check(source.sample)
         self.width, self.own = placement.own_examples(source.batch_size)
@@ -136,6 +127,14 @@ class Feed:
             batches = ((np.int32(index), *block[:3]) for block in blocks for index in block.todo)
             yield from itertools.islice(batches, _SAMPLE_BATCHES)
 
+    def sample(self, count: int) -> Iterator[Dataset]:
+        """Give about `count` examples from all over an epoch, in parts. An iterable is read once for them."""
+        if isinstance(self.source.data, Dataset):
+            yield self.data[np.sort(np.random.default_rng(self.seed).permutation(len(self.data))[:count])]
+            return
+        stride = max(self.source.steps * self.source.batch_size // count, 1)
+        yield from map(self.check, itertools.islice(as_batches("train", self.source.data), 0, None, stride))
+
     def _placed(self, batches: Generator[tuple[Any, ...], None, None]) -> Generator[Block, None, None]:
         steps = min(max(_BLOCK_BYTES // (self.width * self.example_bytes), 1), _BLOCK_STEPS, self.source.steps)
         # A loader starts its workers with its first batch, and should do so from the caller's thread.
@@ -163,7 +162,7 @@ class Feed:
             yield self.data.images[real], self.data.labels[real], rows[self.own]
 
     def _given(self, start: int) -> Generator[tuple[Any, ...], None, None]:
-        count, batches = 0, map(_as_dataset, self.source.data)  # type: ignore[arg-type]
+        count, batches = 0, as_batches("train", self.source.data)
         wanted = min(max(_SAMPLE_BYTES // (self.width * self.example_bytes), 2), _SAMPLE_BATCHES)
         spread = set(np.linspace(0, self.source.steps - 1, wanted).round().astype(int).tolist())
         for count, batch in enumerate(map(self.check, itertools.islice(batches, self.source.steps)), 1):

@@ -1,36 +1,34 @@
-"""The choices that `fit` makes from the net and the data when the caller makes none."""
+"""The task, the class names and the preprocessing that `fit` takes from the data."""
 
 import dataclasses
-import functools
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-import jax
 import numpy as np
-import optax
 
-from timl_jax import _checks, _tasks
+from timl_jax import _tasks
 from timl_jax._display import listing
 from timl_jax._errors import ArgumentError, DTypeError, cure
 from timl_jax._tasks import Task, TaskName
 from timl_jax.data import Dataset, Transform
 from timl_jax.data._classes import numbered
 from timl_jax.data._pixels import PixelRange
-from timl_jax.layers import BatchNorm, Conv, ConvTranspose, Dense, GroupNorm, LayerNorm
+from timl_jax.layers import Softmax
 from timl_jax.model.heads import task_for_targets
 from timl_jax.model.model import Model
 from timl_jax.model.objective import Cost
-from timl_jax.net.graph import INPUT
 from timl_jax.net.net import Net
 
 ClassWeight = Sequence[float] | Mapping[str, float] | Literal["balanced"] | None
 
-_HEAD_RATE, _DEEP = 5e-3, 10
-
 
 def prepare(
-    start: Net | Model, data: Dataset, transform: Transform | None, task: TaskName | None, cost: Cost
+    start: Net | Model,
+    data: Dataset,
+    transform: Transform | None,
+    task: TaskName | None,
+    cost: Cost,
+    ignore_label: int | None,
 ) -> tuple[Model, Transform]:
     """Give the model to train, with its task, test-time transform and class names, and the training transform."""
     if not isinstance(start, Net | Model):
@@ -44,13 +42,15 @@ def prepare(
     model = start if isinstance(start, Model) else Model(start, None, task="features")
     stated = task or data.task
     chosen = _unsaid_task(model, data, cost) if stated is None else _tasks.named(stated)
+    if chosen.name == "multi_label" and model.net.endings(Softmax):
+        raise ArgumentError("a net that ends in a Softmax picks one class, so it cannot give several; use net.logits")
     names = _class_names(model, data, chosen)
     transform = _training_transform(model, data.sample(), transform)
     implied = cost == chosen.cost and chosen.fits_targets(data.labels, model.net.output_shape)
-    own_cost: Any = None if callable(cost) or implied else cost
-    return dataclasses.replace(
-        model, transform=transform, class_names=names, task=chosen.name, cost=own_cost
-    ), transform
+    meaning: dict[str, Any] = {"task": chosen.name, "cost": None if callable(cost) or implied else cost}
+    ignored = [label for label in (ignore_label, model.ignore_label, data.ignore_label) if label is not None]
+    meaning |= {"class_names": names, "ignore_label": ignored[0] if ignored else None}
+    return dataclasses.replace(model, transform=transform, **meaning), transform
 
 
 def _unsaid_task(model: Model, data: Dataset, cost: Cost) -> Task:
@@ -72,6 +72,8 @@ def _unsaid_task(model: Model, data: Dataset, cost: Cost) -> Task:
 
 def _class_names(model: Model, data: Dataset, task: Task) -> Sequence[str] | None:
     names, outputs = data.class_names, model.net.output_shape[0]
+    if data.task == "regression" and names is not None and data.labels.shape[1:] == (len(names),) == (outputs,):
+        return model.class_names if model.task == "regression" and model.class_names else names
     if model.class_names is not None or names is None or not task.has_classes:
         return model.class_names
     if len(names) == 1 and task.picks_one:
@@ -126,48 +128,6 @@ def measured(transform: Transform, net: Net, sample: np.ndarray) -> Transform:
         varies = deviation > np.maximum(noise, 1e-30)
         changes |= {"mean": mean, "scale": 1 / np.where(varies, deviation, 1)}
     return dataclasses.replace(transform, **changes)
-
-
-class Recipe(NamedTuple):
-    """The default optimiser's settings. The layer `head`, if any, learns at `_HEAD_RATE`."""
-
-    learning_rate: float
-    steps: int
-    head: str | None = None
-
-    @classmethod
-    def choose(cls, model: Model, learning_rate: float | None, steps: int, resumed: float | None = None) -> "Recipe":
-        """Fine-tuning uses a low rate, or that of the run that is `resumed`. A wider new net gets a lower one too."""
-        params = model.net.weight_shapes[0]
-        if learning_rate is not None:
-            return cls(float(_checks.within("learning_rate", learning_rate, 0)), steps)
-        if model.params is not None:
-            head = next((each.name for each in model.net.layers[::-1] if each.name in params), None)
-            return cls(resumed or (3e-5 if _bare_depth(model.net) >= _DEEP else 5e-4), steps, head)
-        fan_in = max((math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(params)), default=1)
-        return cls(min(3e-3, 0.1 / math.sqrt(fan_in)), steps)
-
-
-def _bare_depth(net: Net) -> int:
-    """Count the most layers of weights in a row without a normalisation. Along them, a step's effects multiply."""
-    depths = {INPUT: 0}
-    for layer in net.layers:
-        depth = max(depths[source] for source in layer.inputs) + isinstance(layer, Conv | ConvTranspose | Dense)
-        depths[layer.name] = 0 if isinstance(layer, BatchNorm | GroupNorm | LayerNorm) else depth
-    return max(depths.values())
-
-
-@functools.lru_cache(maxsize=32)  # the same optimiser object lets a second run skip compiling
-def default_optimizer(recipe: Recipe) -> optax.GradientTransformation:
-    """Make AdamW with a short warm-up and a cosine decay to zero. Biases and scales are not decayed."""
-    rate, steps, head = recipe
-    schedule = optax.warmup_cosine_decay_schedule(rate / 25, rate, steps // 10, steps)
-    return optax.chain(
-        optax.adamw(schedule, weight_decay=0.05, mask=lambda params: jax.tree.map(lambda p: p.ndim > 1, params)),
-        optax.masked(
-            optax.scale(_HEAD_RATE / rate if head else 1), lambda params: {name: name == head for name in params}
-        ),
-    )
 
 
 def class_weights(class_weight: ClassWeight, model: Model, data: Any) -> Sequence[float] | None:

@@ -1,5 +1,9 @@
-"""What a caller's own optimiser and cost compute on seeded input. Their code cannot be compared, but this can."""
+"""What a caller's own optimiser, cost and augmentation compute on seeded input.
 
+Their code cannot be compared, but this can.
+"""
+
+import dataclasses
 import math
 from typing import Any
 
@@ -12,8 +16,10 @@ from jax.flatten_util import ravel_pytree
 
 from timl_jax import _probes
 from timl_jax._probes import Fingerprint
+from timl_jax.data import Dataset
 from timl_jax.layers._contract import Arrays
 from timl_jax.model.objective import Objective
+from timl_jax.train.step import TrainStep
 
 _FIRST_STEPS = 128
 # After those, the optimiser's counters jump 2% at a time, so that a schedule is seen up to four million steps.
@@ -102,6 +108,18 @@ def of_cost(objective: Objective, targets: Any, batch_size: int) -> Fingerprint:
         for factor, fake in zip((None, 1, 10, 1, 300), kinds, strict=True):
             outputs = {head: factor * y if factor else _unit(y) for head, y in drawn.items()}
             rows += _probes.fingerprint(*run(outputs, fake.astype(targets.dtype)))
+    return rows
+
+
+def of_augmentation(step: TrainStep, data: Dataset, batch_size: int) -> Fingerprint:
+    """Record the results for seeded batches of the data's shapes, about 256 examples in all."""
+    step, shape = dataclasses.replace(step, axis_name=None), (batch_size, *data.image_shape)
+    run, rows = jax.jit(step.augmented), []
+    targets = np.abs(_probes.numbers((batch_size, *data.labels.shape[1:])) * 2) % 2
+    for batch in range(min(max(2**23 // math.prod(shape), 1), -(-256 // batch_size))):
+        images = 255 * _unit(_probes.numbers(shape, batch))
+        result = run(jax.random.key(batch), images, targets.astype(data.labels.dtype), np.ones(batch_size, bool))
+        rows += _probes.fingerprint(*result)
     return rows
 
 

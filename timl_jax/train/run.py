@@ -7,7 +7,7 @@ import dataclasses
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,16 +16,18 @@ from timl_jax import _interrupts
 from timl_jax._display import note, progress_bar, untimed
 from timl_jax._errors import DivergenceError
 from timl_jax.data import Dataset
-from timl_jax.model.model import Model, evaluate_checked
+from timl_jax.data._batches import as_batches
+from timl_jax.model.evaluation import MEASURES
+from timl_jax.model.model import Model
 from timl_jax.model.objective import Totals
+from timl_jax.model.scoring import evaluate_checked
 from timl_jax.train.batches import Block, Feed
 from timl_jax.train.checkpoint import Checkpoint, Progress
 from timl_jax.train.history import History
 from timl_jax.train.loop import all_finite, run_steps
 from timl_jax.train.settling import settled
 from timl_jax.train.step import TrainStep
-
-Callback = Callable[[Model, History], bool | None]
+from timl_jax.train.stopping import Stopping
 
 # A call pays for its scratch memory afresh, so it should be long; Ctrl-C waits for it, so not too long.
 _CALL_SECONDS = 3.0
@@ -39,24 +41,27 @@ class Run:
     step: TrainStep
     feed: Feed
     progress: Progress
-    epochs: int
-    validation: Dataset | None
-    keep_best: bool
-    callback: Callback | None
+    stopping: Stopping
     checkpoint: Checkpoint | None
-    checkpoint_seconds: float
     compiled: bool = False
     latest: Model | None = None
     steps_a_call: int = 1
     saved_at: float = dataclasses.field(default_factory=time.monotonic)
 
+    def __post_init__(self) -> None:
+        progress, placement = self.progress, self.feed.placement
+        with _interrupts.deferred():
+            progress.state = placement.replicate(progress.state)
+            progress.best = placement.own(placement.replicate(progress.best))
+        progress.history.stopped_early = self.stopping.out_of_patience(progress.history)
+
     def finish(self, show: bool) -> tuple[Model, History]:
-        """Train until the last epoch, the callback or an interrupt ends it."""
+        """Train until the last epoch, the patience, the callback or an interrupt ends it."""
         history = self.progress.history
-        first, total = len(history), self.epochs * self.feed.source.steps
+        first, total = len(history), self.stopping.epochs * self.feed.source.steps
         try:
             with progress_bar(show, total=total, initial=len(history.step_loss), unit="step", desc="compiling") as bar:
-                while len(history) < self.epochs:
+                while len(history) < self.stopping.epochs and not history.stopped_early:
                     self._train_epoch(bar)
                     # The first time, this compiles too.
                     with untimed(bar) if len(history) == first else contextlib.nullcontext():
@@ -77,11 +82,11 @@ class Run:
 
     def _told_to_stop(self) -> bool:
         """Ask the callback, which gets copies that it may change or donate."""
-        if self.callback is None:
+        if self.stopping.callback is None:
             return False
         params, running = self.feed.placement.own_copy((model := self._current()).weights)
         model = dataclasses.replace(model, params=params, state=running)
-        return bool(self.callback(model, copy.deepcopy(self.progress.history)))
+        return bool(self.stopping.callback(model, copy.deepcopy(self.progress.history)))
 
     def _train_epoch(self, bar: Any) -> None:
         progress, epoch = self.progress, len(self.progress.history)
@@ -92,10 +97,10 @@ class Run:
                 while todo:
                     todo = todo[self._call(block, todo[: self.steps_a_call], bar) :]
                     progress.seconds = time.perf_counter() - started
-                    bar.set_description(f"epoch {epoch + 1}/{self.epochs}", refresh=False)
+                    bar.set_description(f"epoch {epoch + 1}/{self.stopping.epochs}", refresh=False)
                     bar.set_postfix(loss=f"{Totals(*progress.totals.T).means()[0]:.4f}", refresh=False)
                     bar.update(len(progress.history.step_loss) - bar.n)
-                    if time.monotonic() - self.saved_at >= self.checkpoint_seconds:
+                    if self.checkpoint and time.monotonic() - self.saved_at >= self.checkpoint.seconds:
                         self._save()
 
     def _call(self, block: Block, steps: range, bar: Any) -> int:
@@ -124,21 +129,20 @@ class Run:
         self._check_weights()
         names = ("loss", "accuracy", "top_n_accuracy")
         figures = dict(zip(names, Totals(*progress.totals.T).means(), strict=True), seconds=progress.seconds)
-        if self.validation is not None:
-            objective = dataclasses.replace(self.step.objective, class_weight=None)
-            result = evaluate_checked(self._current(), self.validation, objective)
-            figures |= {f"validation_{name}": getattr(result, name) for name in names}
+        if (validation := self.stopping.validation) is not None:
+            model, objective = self._current(), dataclasses.replace(self.step.objective, class_weight=None)
+            parts: Iterable[Dataset] = as_batches("validation", validation)
+            if not isinstance(validation, Dataset):
+                parts = (model.checked_data(batch, objective) for batch in parts)
+            result = evaluate_checked(model, parts, objective)
+            figures |= {f"validation_{name}": getattr(result, name) for name in (*names, *MEASURES)}
         with _interrupts.deferred():
             history.record(**figures)
             progress.totals, progress.seconds = progress.totals[:0], 0.0
-            if self.keep_best:
-                scores = [-loss for loss in history.validation_loss]
-                if figures["validation_accuracy"] is not None:
-                    scores = history.validation_accuracy
-                if history.best_epoch is None or scores[-1] >= scores[history.best_epoch - 1]:
-                    history.best_epoch, progress.best = len(history), self._current().weights
-        shown = ("loss", "accuracy", "validation_loss", "validation_accuracy")
-        bar.set_postfix({name: f"{history[name][-1]:.4f}" for name in shown if history[name]})
+            if self.stopping.last_is_best(history):
+                history.best_epoch, progress.best = len(history), self._current().weights
+            history.stopped_early = self.stopping.out_of_patience(history)
+        bar.set_postfix({name: f"{history[name][-1]:.4f}" for name in history.columns if name != "seconds"})
         self._save()
 
     def _current(self) -> Model:

@@ -18,28 +18,34 @@ from timl_jax.model.model import Model
 from timl_jax.net import identity
 from timl_jax.train import probes
 from timl_jax.train.batches import Feed
-from timl_jax.train.defaults import Recipe
+from timl_jax.train.optimizer import Rates
+from timl_jax.train.recipe import Recipe
 from timl_jax.train.step import TrainStep
+from timl_jax.train.stopping import Stopping
 
-RECIPE = "learning rate, step count and head"
+RATES = "learning rate, step count and head"
 _WEIGHTS, _OPTIMIZER = "starting weights", "optimizer or its learning rate"
 # Each is far above the rounding that another version of JAX or another machine brings.
 _TOLERANCES = {_WEIGHTS: 1e-5, _OPTIMIZER: 5e-4, "cost function": 1e-4, "transform's mean or scale": 1e-5}
+_TOLERANCES["augmentation"] = 1e-4
+# What held in every run whose checkpoint does not say.
+_UNSAID = {"settings": {"label_smoothing": 0.0, "freeze_statistics": False}, "probes": {"augmentation": None}}
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """All that decides a run's result, beside its number of epochs."""
+    """All that decides a run's result, beside when it ends."""
 
     model: Model
     step: TrainStep
     feed: Feed
-    validation: Dataset | None
-    recipe: Recipe | None
-    keep_best: bool
+    stopping: Stopping
+    recipe: Recipe
+    rates: Rates | None
 
     @property
-    def _transform(self) -> Transform:
+    def transform(self) -> Transform:
+        """The training transform."""
         return self.step.transform or Transform()
 
     def record(self) -> dict[str, Any]:
@@ -57,13 +63,15 @@ class Settings:
             "top_n": objective.top_n,
             "freeze": sorted(self.step.frozen),
             "compute_dtype": self.step.compute_dtype and jnp.dtype(self.step.compute_dtype).name,
-            RECIPE: self.recipe,
-            "keep_best": self.keep_best,
+            RATES: self.rates and self.rates[:3],
+            "label_smoothing": self.step.label_smoothing,
+            "freeze_statistics": bool(self.step.freeze_statistics),
+            "keep_best": self.stopping.keep_best,
         }
-        steps = dataclasses.replace(self._transform, mean=None, scale=None, pixel_max=None, pixel_range=None).to_dict()
+        steps = dataclasses.replace(self.transform, mean=None, scale=None, pixel_max=None, pixel_range=None).to_dict()
         checksums = {
-            "training data": self._data_checksum(),
-            "validation set": self.validation and _checksum(self.validation.images, self.validation.labels),
+            "training data": _data_checksum(self.feed.data if isinstance(source.data, Dataset) else source.data),
+            "validation set": _data_checksum(self.stopping.validation),
             "class names": zlib.crc32(json.dumps(self.model.class_names).encode()),
             "transform": {name: value for name, value in steps.items() if value != getattr(Transform(), name)},
         }
@@ -71,30 +79,30 @@ class Settings:
             # A net that cannot be saved fails now, and not after an epoch.
             self.model.net.to_json()
             identity.probes(self.model.net)
-            return json.loads(json.dumps({"settings": settings, "checksums": checksums, "probes": self._probes()}))
-
-    def _data_checksum(self) -> Any:
-        data = self.feed.source.data
-        if isinstance(data, Dataset):
-            return _checksum(self.feed.data.images, self.feed.data.labels)
-        if isinstance(data, list | tuple):
-            return _checksum(*(np.asarray(array) for batch in data for array in batch))
-        return _examples_checksum(getattr(data, "dataset", None))  # its batches may be shuffled and augmented
+            record = {
+                "settings": settings,
+                "checksums": checksums,
+                "probes": self._probes(),
+                "recipe": vars(self.recipe),
+            }
+            return json.loads(json.dumps(record))
 
     def _probes(self) -> dict[str, _probes.Fingerprint | None]:
         model, objective, source = self.model, self.step.objective, self.feed.source
         found = dict.fromkeys(_TOLERANCES)
         if model.params is not None:
             found[_WEIGHTS] = _probes.fingerprint(*jax.tree.leaves(model.weights))
-        if self.recipe is None:
+        if self.rates is None:
             found[_OPTIMIZER] = probes.of_optimizer(self.step.optimizer, model.net.weight_shapes[0])
         if callable(objective.cost):
             batch = self.feed.data.images[:1], self.feed.data.labels[:1]
             _, targets = jax.eval_shape(lambda: model.transform.with_targets(*batch, task=objective.task))
             found["cost function"] = probes.of_cost(objective, targets, source.batch_size)
+        if self.step.augment is not None:
+            found["augmentation"] = probes.of_augmentation(self.step, self.feed.data, source.batch_size)
         # The first batches of an iterable that shuffles give other statistics each time.
         if isinstance(source.data, Dataset | list | tuple) or model.params is not None:
-            mean, scale = self._transform.mean, self._transform.scale
+            mean, scale = self.transform.mean, self.transform.scale
             found["transform's mean or scale"] = _probes.fingerprint(
                 0 if mean is None else mean, 1 if scale is None else scale
             )
@@ -102,10 +110,10 @@ class Settings:
 
     def differences(self, record: dict[str, Any], file: ModelFile) -> list[str]:
         """Say how a checkpoint's run differs from the one that gave `record`."""
-        saved = file.header["run"]
+        saved = file.header["run"] | {part: own | file.header["run"].get(part, {}) for part, own in _UNSAID.items()}
         changed = [] if self._is_the_net_of(file) else ["net"]
         changed += [name for name, value in saved.get("checksums", {}).items() if value != record["checksums"][name]]
-        for name, value in saved.get("probes", {}).items():
+        for name, value in saved["probes"].items():
             same = _probes.agree(value, record["probes"][name], _TOLERANCES[name])
             changed += [] if same or (name == _WEIGHTS and not changed and self._starts_from(file)) else [name]
         if file.header["format"] == 1:
@@ -138,21 +146,29 @@ class Settings:
     def _changed_since_format_1(self, file: ModelFile) -> list[str]:
         """Format 1 kept checksums of a sample of a `Dataset` and of its transform, and nothing of the rest."""
         run, data, changed = file.header["run"], self.feed.data, []
-        if run["history"]["loss"] and bool(run["history"]["validation_loss"]) != (self.validation is not None):
+        if run["history"]["loss"] and bool(run["history"]["validation_loss"]) != (self.stopping.validation is not None):
             changed.append("validation set")
         if "data's checksum" not in run["settings"]:
             return changed
         labels = np.asarray(data.labels[:: 1 if data.labels.ndim == 1 else max(len(data) // 64, 1)])
         if zlib.crc32(data.sample().tobytes() + labels.tobytes()) != run["settings"]["data's checksum"]:
             changed.append("training data")
-        saved, fields = file.header["transform"], self._transform.to_dict()
+        saved, fields = file.header["transform"], self.transform.to_dict()
         fields = {name: fields[name] for name in saved if name != "pixel_range"} | {"pixel_max": saved["pixel_max"]}
         if (
-            not self._transform.framing.is_plain
+            not self.transform.framing.is_plain
             or zlib.crc32(repr(fields).encode()) != run["settings"]["transform's checksum"]
         ):
             changed.append("transform")
         return changed
+
+
+def _data_checksum(data: Any) -> Any:
+    if isinstance(data, Dataset):
+        return _checksum(data.images, data.labels)
+    if isinstance(data, list | tuple):
+        return _checksum(*(np.asarray(array) for batch in data for array in batch))
+    return _examples_checksum(getattr(data, "dataset", None))  # its batches may be shuffled and augmented
 
 
 def _examples_checksum(examples: Any) -> list[Any] | None:

@@ -31,7 +31,7 @@ def settled(step: TrainStep, feed: Feed, transform: Transform, state: TrainState
     """Give the state of each `BatchNorm` that learns, pooled over some training batches as a test sees them."""
     net, placement = step.objective.net, feed.placement
     norms = (layer for layer in net.layers if isinstance(layer, BatchNorm) and layer.name not in step.frozen)
-    if not (names := tuple(layer.name for layer in norms if layer.momentum < 1)):
+    if step.freeze_statistics or not (names := tuple(layer.name for layer in norms if layer.momentum < 1)):
         return {}
     options, found = (net, names, transform, step.compute_dtype, placement), []
     with contextlib.closing(feed.some_batches()) as batches:

@@ -38,6 +38,11 @@ class Placement:
         """The name of the device axis, if there is more than one device."""
         return AXIS if len(self.devices) > 1 else None
 
+    @property
+    def own_device(self) -> Device:
+        """This process's first device."""
+        return next(each for each in self.devices if each.process_index == jax.process_index())
+
     @functools.cached_property
     def mesh(self) -> jax.sharding.Mesh:
         """The devices along one axis."""

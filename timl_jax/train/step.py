@@ -11,13 +11,17 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from timl_jax import _checks
 from timl_jax._errors import ArgumentError, DTypeError
 from timl_jax._tasks import TaskName
+from timl_jax.augment._batch import Augmentation, Batch, Meaning
+from timl_jax.augment._step import Step, augmented, checked_step
 from timl_jax.data import Transform
 from timl_jax.layers import Context
 from timl_jax.model.objective import Cost, Objective, Totals
 from timl_jax.model.state import TrainState
 from timl_jax.net.net import Net
+from timl_jax.train.units import Units
 
 
 class Metrics(NamedTuple):
@@ -37,8 +41,18 @@ class TrainStep:
     frozen: frozenset[str]
     compute_dtype: DTypeLike | None
     axis_name: Hashable | None
+    augment: Augmentation | None = None
+    label_smoothing: float = 0.0
+    freeze_statistics: bool = False
+    units: Units | None = None
+    batch_size: int | None = None  # before it was rounded up for the devices
 
     def __post_init__(self) -> None:
+        vars(self).update(label_smoothing=float(_checks.within("label_smoothing", self.label_smoothing, 0, 1)))
+        if self.label_smoothing and self.objective.cost not in (None, "cross_entropy"):
+            raise ArgumentError("label_smoothing goes with the built-in cross-entropy")
+        if self.augment is not None:
+            checked_step(self.augment)
         if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
             raise DTypeError(f"optimizer must be an optax optimiser, such as optax.adam(1e-3); got {self.optimizer!r}")
 
@@ -54,11 +68,18 @@ class TrainStep:
         images, targets = jnp.asarray(images), jnp.asarray(targets)
         if images.shape[:1] != targets.shape[:1]:
             raise ArgumentError(f"images {images.shape} and targets {targets.shape} differ in their batch")
-        transform_key, net_key = jax.random.split(jax.random.fold_in(state.key, state.step))
+        key, objective, units = jax.random.fold_in(state.key, state.step), self.objective, self.units
+        transform_key, net_key = jax.random.split(key)
+        real = jnp.ones(len(images), bool) if mask is None else jnp.asarray(mask)
+        if self.augment is not None:
+            objective = dataclasses.replace(
+                objective, task=objective.heads(targets).task.name
+            )  # before labels are mixed
+            images, targets = self.augmented(jax.random.fold_in(key, 2), images, targets, real)
         if self.transform is not None:
             keys = Context(seed=transform_key, axis_name=self.axis_name).keys(len(images))
-            images, targets = self.transform.with_targets(images, targets, key=keys, task=self.objective.task)
-        net = self.objective.logits(targets)
+            images, targets = self.transform.with_targets(images, targets, key=keys, task=objective.task)
+        net = objective.logits(targets)
 
         def loss(params: Any) -> tuple[jax.Array, tuple[Any, Totals]]:
             logits, running = net.apply(
@@ -71,14 +92,18 @@ class TrainStep:
                 axis_name=self.axis_name,
                 compute_dtype=self.compute_dtype,
                 freeze=self.frozen,
+                freeze_statistics=self.freeze_statistics,
             )
-            real = jnp.ones(len(images), bool) if mask is None else mask
-            own = self.objective.totals(logits, targets, real)
+            # What is reported is the cost that `evaluate` gives: in the targets' units, and with no smoothing.
+            own = objective.totals(logits if units is None else units.restored(logits), targets, real)
             totals = own if self.axis_name is None else lax.psum(lax.stop_gradient(own), self.axis_name)
-            return own.cost / jnp.where(totals.weight > 0, totals.weight, 1), (running, totals)
+            wanted = targets if units is None else units.standardised(targets)
+            cost = objective.costs(logits, wanted, real, self.label_smoothing)[0].sum()
+            return cost / jnp.where(totals.weight > 0, totals.weight, 1), (running, totals)
 
+        start = state.params if units is None else units.to_standard(state.params)
         differentiated = _summed_over(self.axis_name, loss)
-        (value, (running, totals)), grads = differentiated(state.params)
+        (value, (running, totals)), grads = differentiated(start)
 
         def value_fn(params: Any) -> jax.Array:
             if self.axis_name is None:
@@ -91,11 +116,33 @@ class TrainStep:
 
         # Line searches and plateau schedules want the loss too.
         updates, opt_state = optax.with_extra_args_support(self.optimizer).update(
-            grads, state.opt_state, state.params, value=value, grad=grads, value_fn=value_fn
+            grads, state.opt_state, start, value=value, grad=grads, value_fn=value_fn
         )
-        params: Any = optax.apply_updates(state.params, updates)
+        params: Any = optax.apply_updates(start, updates)
+        params = params if units is None else units.from_standard(params)
         params |= {name: state.params[name] for name in self.frozen if name in params}  # not even weight decay
         return TrainState(params, running, opt_state, state.step + 1, state.key), totals
+
+    def augmented(self, key: jax.Array, images: jax.Array, targets: jax.Array, real: jax.Array) -> Batch:
+        """Augment this device's examples, as floats, to what they would be on one device."""
+        assert self.augment is not None
+        task, axis, count = self.objective.heads(targets).task, self.axis_name, len(images)
+        classes = self.objective.net.output_shape[0] if task.picks_one else None
+        meaning = Meaning(task, classes, self.objective.ignore_label)
+        if isinstance(self.augment, Step) and self.augment.is_per_image:
+            keys = Context(seed=key, axis_name=axis).keys(count)
+            return self.augment.apply(keys, Batch(_checks.widened(images), targets, meaning))
+        # Any other function may look across the batch, so each device runs it on the whole.
+        whole = (images, targets, real) if axis is None else lax.all_gather((images, targets, real), axis, tiled=True)
+        images, targets, real = (each[: self.batch_size] for each in whole)
+        rows = jnp.where(real, jnp.arange(len(real)), real.argmax())  # padding may hold anything
+        result = augmented(self.augment, key, _checks.widened(images[rows]), targets[rows], meaning)
+        if len(result[0]) != len(rows):
+            raise ArgumentError(
+                f"an augmentation must keep the batch's {len(rows)} examples, but gave {len(result[0])}"
+            )
+        own = jnp.arange(count) + (0 if axis is None else lax.axis_index(axis) * count)
+        return jax.tree.map(lambda each: each.take(own, 0, mode="clip"), result)
 
 
 def _summed_over(axis_name: Hashable | None, loss: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -133,7 +180,10 @@ def make_train_step(
     class_weight: Sequence[float] | None = None,
     ignore_label: int | None = None,
     transform: Transform | None = None,
+    augment: Augmentation | None = None,
+    label_smoothing: float = 0.0,
     freeze: str | Collection[str] = (),
+    freeze_statistics: bool = False,
     compute_dtype: DTypeLike | None = None,
     axis_name: Hashable | None = None,
 ) -> TrainStep:
@@ -141,9 +191,10 @@ def make_train_step(
 
     Put it under your own `jit`, `scan`, `vmap`, `pmap` or `shard_map`, naming the device axis in `axis_name`.
     The options are those of `fit`, but with no `transform` the images go to the net as they are, and with no
-    `task` only the targets' dtype and shape are looked at.
+    `task` only the targets' dtype and shape are looked at. Regression targets are not standardised.
     """
     if not isinstance(net, Net):
         raise DTypeError(f"make_train_step takes a Net, such as model.net; got {type(net).__name__}")
     objective = Objective(net, task, cost, ignore_label).weighted(class_weight)
-    return TrainStep(objective, optimizer, transform, net.matching(freeze), compute_dtype, axis_name)
+    options = augment, label_smoothing, freeze_statistics
+    return TrainStep(objective, optimizer, transform, net.matching(freeze), compute_dtype, axis_name, *options)

@@ -1,0 +1,43 @@
+"""Writing CSV in which a spreadsheet takes no text for a formula."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from timl_jax._display import printable
+from timl_jax._files import PathLike, as_path, replacing
+
+_FORMULA = r"'*\s*[=+\-@]"
+
+
+def csv_text(header: Sequence[str], rows: Iterable[Sequence[Any]], delimiter: str = ",") -> str:
+    """Give a table as CSV. Text that starts like a formula gets an apostrophe in front.
+
+    >>> print(csv_text(["name", "size"], [["=1+1", -2]]), end="")
+    name,size
+    '=1+1,-2
+    """
+    stream = io.StringIO()
+    csv.writer(stream, delimiter=delimiter, lineterminator="\n").writerows(map(_cell, row) for row in (header, *rows))
+    return stream.getvalue()
+
+
+def write_csv(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Write a table in UTF-8, with tabs if the file is a .tsv."""
+    text = csv_text(header, rows, "\t" if as_path(path).suffix.lower() == ".tsv" else ",")
+    with replacing(path) as temporary:
+        temporary.write_bytes(text.encode())
+
+
+def unescaped(cell: str) -> str:
+    """Take off the apostrophe that keeps a cell from being a formula."""
+    return cell[1:] if re.match(f"'{_FORMULA}", cell) else cell
+
+
+def _cell(value: Any) -> Any:
+    if value is None or isinstance(value, int | float):
+        return value
+    text = printable(str(value))
+    return f"'{text}" if re.match(_FORMULA, text) else text

@@ -1,0 +1,77 @@
+"""From the options of `fit` that shape a step, and a recipe for those left open, to the step."""
+
+import dataclasses
+from collections.abc import Collection, Iterable
+from typing import Any, Literal
+
+import optax
+from jax.typing import DTypeLike
+
+from timl_jax import _checks
+from timl_jax._errors import ArgumentError
+from timl_jax.augment import shift
+from timl_jax.augment._batch import Augmentation
+from timl_jax.data import Dataset, Transform
+from timl_jax.model.model import Model
+from timl_jax.model.objective import Objective
+from timl_jax.net.net import Net
+from timl_jax.train.batches import Feed, Source
+from timl_jax.train.optimizer import Rates, default_optimizer
+from timl_jax.train.recipe import Recipe, is_trained, usual_batch_size
+from timl_jax.train.step import TrainStep
+
+
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """What the caller said. Each attribute is an argument of `fit`."""
+
+    batch_size: int | None
+    optimizer: optax.GradientTransformation | None
+    learning_rate: float | None
+    augment: Augmentation | Literal["auto"] | None
+    label_smoothing: float | None
+    freeze: str | Collection[str]
+    freeze_statistics: bool | None
+    compute_dtype: DTypeLike | None
+
+    def __post_init__(self) -> None:
+        if self.learning_rate is not None:
+            _checks.within("learning_rate", self.learning_rate, 0)
+            if self.optimizer is not None:
+                raise ArgumentError("give your own optimizer its learning rate directly")
+
+    def source(self, train: Dataset | Iterable[Any], start: Net | Model, resumed: int | None) -> Source:
+        """Cut the data into batches: by default as in the run that is `resumed`, if there is one."""
+        tuning = self.optimizer is None and self.freeze_statistics is not False and is_trained(start)
+        return Source(train, self.batch_size, lambda data: resumed or usual_batch_size(data, tuning=tuning))
+
+    def recipe(self, model: Model, objective: Objective, feed: Feed, transform: Transform, epochs: int) -> Recipe:
+        """Choose the rest, for a run that starts now."""
+        if self.optimizer is None:
+            return Recipe.choose(model, objective, feed, transform, epochs)
+        return Recipe.plain(model, objective, feed)
+
+    def rates(self, recipe: Recipe, net: Net, steps: int) -> Rates | None:
+        """Give the default optimiser's settings, if it is the one that runs."""
+        return recipe.rates(self.learning_rate, steps, net.matching(self.freeze)) if self.optimizer is None else None
+
+    def step(
+        self, recipe: Recipe, rates: Rates | None, objective: Objective, transform: Transform, feed: Feed
+    ) -> TrainStep:
+        """Make the step."""
+        if self.label_smoothing and not objective.heads(feed.data.labels).task.picks_one:
+            raise ArgumentError(f"label_smoothing goes with classification or segmentation, not {objective.task}")
+        usual = shift() if recipe.shifts else None
+        return TrainStep(
+            objective,
+            self.optimizer if rates is None else default_optimizer(rates),
+            transform,
+            objective.net.matching(self.freeze),
+            self.compute_dtype,
+            feed.placement.axis_name,
+            augment=usual if self.augment == "auto" else self.augment,
+            label_smoothing=recipe.label_smoothing if self.label_smoothing is None else self.label_smoothing,
+            freeze_statistics=recipe.freeze_statistics if self.freeze_statistics is None else self.freeze_statistics,
+            units=recipe.units,
+            batch_size=feed.source.batch_size,
+        )

@@ -1,0 +1,101 @@
+"""The default optimiser: AdamW, with Muon for some layers' kernels."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from timl_jax.layers._contract import Arrays
+
+_WEIGHT_DECAY, _MOMENTUM = 0.05, 0.9
+# The root mean square of an orthogonal update, over the learning rate.
+_SIZE = 0.5
+# Each round takes a singular value s to s · (a + b s² + c s⁴), which lifts small ones to about 1 (Jordan et al., 2024).
+_ROUNDS, _POLYNOMIAL = 4, (3.4445, -4.7750, 2.0315)
+
+
+class Rates(NamedTuple):
+    """The default optimiser's settings.
+
+    Attributes:
+        peak: the learning rate after the warm-up, which takes a tenth of the `steps`.
+        head: a layer that peaks at `head_peak` instead.
+        orthogonal: the layers whose kernels follow Muon.
+        skipped: the layers that get no update and no state.
+        linear: whether the rate falls in a straight line, and not along a cosine.
+    """
+
+    peak: float
+    steps: int
+    head: str | None = None
+    head_peak: float = 0.0
+    orthogonal: frozenset[str] = frozenset()
+    skipped: frozenset[str] = frozenset()
+    linear: bool = False
+
+
+@functools.lru_cache(maxsize=32)  # the same optimiser object lets a second run skip compiling
+def default_optimizer(rates: Rates) -> optax.GradientTransformation:
+    """Make the optimiser. Biases and scales are not decayed."""
+    schedule, gain = _schedule(rates), rates.head_peak / rates.peak if rates.head else 1
+    descent = optax.adamw(schedule, weight_decay=_WEIGHT_DECAY, mask=lambda tree: jax.tree.map(_is_kernel, tree))
+    if rates.orthogonal or rates.skipped:
+        muon = optax.chain(
+            optax.trace(_MOMENTUM, nesterov=True),
+            optax.stateless_with_tree_map(lambda update, _: _SIZE * orthogonalized(jnp.asarray(update))),
+            optax.add_decayed_weights(_WEIGHT_DECAY),
+            optax.scale_by_learning_rate(schedule),
+        )
+        rules: Any = {"adamw": descent, "muon": muon, "none": optax.set_to_zero()}
+        descent = optax.partition(rules, functools.partial(_rules, rates))
+    return optax.chain(descent, optax.masked(optax.scale(gain), lambda tree: {key: key == rates.head for key in tree}))
+
+
+def _schedule(rates: Rates) -> optax.Schedule:
+    first, warm_up = rates.peak / 25, rates.steps // 10
+    if not rates.linear:
+        return optax.warmup_cosine_decay_schedule(first, rates.peak, warm_up, rates.steps)
+    rise = optax.linear_schedule(first, rates.peak, warm_up)
+    return optax.join_schedules([rise, optax.linear_schedule(rates.peak, 0, rates.steps - warm_up)], [warm_up])
+
+
+def _is_kernel(parameter: jax.Array) -> bool:
+    return parameter.ndim > 1
+
+
+def _rules(rates: Rates, params: Arrays) -> Arrays:
+    def rule(name: str, parameter: jax.Array) -> str:
+        if name in rates.skipped:
+            return "none"
+        return "muon" if name in rates.orthogonal and _is_kernel(parameter) else "adamw"
+
+    return {name: jax.tree.map(functools.partial(rule, name), own) for name, own in params.items()}
+
+
+def orthogonalized(kernel: jax.Array) -> jax.Array:
+    """Bring the singular values of a kernel, as (filters, the rest), near the one that gives a mean square of 1.
+
+    The Newton-Schulz rounds run on the small Gram matrix, so that only two products touch the whole kernel.
+    """
+    x = kernel.reshape(len(kernel), -1)
+    if x.shape[0] > x.shape[1]:
+        return orthogonalized(x.T).T.reshape(kernel.shape)
+    with jax.default_matmul_precision("highest"):
+        x = x / jnp.maximum(jnp.abs(x).max(), jnp.finfo(x.dtype).tiny)
+        gram, eye = x @ x.T, jnp.eye(len(x), dtype=x.dtype)
+        bound = jnp.maximum(jnp.linalg.norm(gram), 1)  # no eigenvalue is larger
+        gram, factors = gram / bound, []
+        for _ in range(_ROUNDS):
+            factors.append(_POLYNOMIAL[0] * eye + _POLYNOMIAL[1] * gram + _POLYNOMIAL[2] * gram @ gram)
+            gram = factors[-1] @ gram @ factors[-1]
+        whole = functools.reduce(jnp.matmul, factors) * jnp.sqrt(x.shape[1] / bound)
+        return (whole @ x).reshape(kernel.shape)
+
+
+def orthogonalizing_work(shape: tuple[int, ...]) -> int:
+    """Count the multiply-adds of `orthogonalized`."""
+    short, long = sorted([shape[0], math.prod(shape[1:])])
+    return 2 * short**2 * long + (4 * _ROUNDS - 3) * short**3

@@ -1,0 +1,152 @@
+"""How `fit` trains when the caller does not say. The measurements behind each choice are in docs/performance.md."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from timl_jax import _tasks
+from timl_jax.data import Dataset, Transform
+from timl_jax.layers import Conv
+from timl_jax.model.model import Model
+from timl_jax.model.objective import Objective
+from timl_jax.net.net import Net
+from timl_jax.train.batches import Feed
+from timl_jax.train.optimizer import Rates, orthogonalizing_work
+from timl_jax.train.units import Units
+
+_TUNING_SHARE, _HEAD_RATE = 3e-3, 1e-3
+_SMOOTHING = 0.1
+_EPOCHS_TO_SHIFT = 10
+_MASK_PIXELS = 2**21
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The choices for a run. A checkpoint keeps them, so that a version that would choose others still resumes it.
+
+    The defaults are those of a checkpoint that has no such record.
+
+    Attributes:
+        learning_rate, head, head_rate, orthogonal, linear: as in `Rates`.
+        skips_frozen: whether frozen layers are left out of the optimiser's state.
+        shifts: whether to augment with `shift()`.
+        fits_head: whether the last layer is first fitted alone, on the features that the others give.
+        units: those of regression targets.
+    """
+
+    learning_rate: float
+    head: str | None = None
+    head_rate: float = 5e-3
+    orthogonal: tuple[str, ...] = ()
+    linear: bool = False
+    skips_frozen: bool = False
+    label_smoothing: float = 0.0
+    shifts: bool = False
+    freeze_statistics: bool = False
+    fits_head: bool = False
+    units: Units | None = None
+
+    @classmethod
+    def choose(cls, model: Model, objective: Objective, feed: Feed, transform: Transform, epochs: int) -> "Recipe":
+        """Choose for the default optimiser."""
+        task, net, tuning = objective.heads(feed.data.labels).task, model.net, is_trained(model)
+        by_cross_entropy = task.name == "classification" and objective.cost in (None, "cross_entropy")
+        common = dataclasses.replace(
+            cls.plain(model, objective, feed),
+            linear=True,
+            skips_frozen=True,
+            label_smoothing=_SMOOTHING if by_cross_entropy else 0.0,
+            shifts=(tuning or epochs >= _EPOCHS_TO_SHIFT) and _may_shift(task, feed, transform),
+        )
+        if not tuning:
+            return dataclasses.replace(common, orthogonal=_orthogonal(net, feed.source.batch_size))
+        return dataclasses.replace(
+            common,
+            learning_rate=_tuning_rate(model),
+            head=last_weighted(net),
+            head_rate=_HEAD_RATE,
+            freeze_statistics=True,
+            fits_head=True,
+        )
+
+    @classmethod
+    def plain(cls, model: Model, objective: Objective, feed: Feed) -> "Recipe":
+        """Choose for a caller's own optimiser, which gets nothing but standardised regression targets."""
+        squared = objective.task == "regression" and objective.cost in (None, "mean_square_error")
+        return cls(_new_nets_rate(model.net), units=Units.measure(model.net, feed.data.labels) if squared else None)
+
+    @classmethod
+    def of_run(cls, run: Mapping[str, Any], rates: Any, model: Model) -> "Recipe":
+        """Read a checkpoint's record. An older one has only its `rates`: the peak, the steps and the head."""
+        if fields := run.get("recipe"):
+            units = fields["units"] and Units(*fields["units"][:2], *map(tuple, fields["units"][2:]))
+            return cls(**fields | {"orthogonal": tuple(fields["orthogonal"]), "units": units})
+        if model.params is None:
+            return cls(_new_nets_rate(model.net))
+        return cls(rates[0] if rates and rates[2] else 5e-4, last_weighted(model.net))
+
+    def rates(self, learning_rate: float | None, steps: int, frozen: Collection[str]) -> Rates:
+        """Give the default optimiser's settings. A `learning_rate` holds for every layer."""
+        peak, head = (self.learning_rate, self.head) if learning_rate is None else (float(learning_rate), None)
+        skipped = frozenset(frozen if self.skips_frozen else ())
+        return Rates(peak, steps, head, self.head_rate, frozenset(self.orthogonal), skipped, self.linear)
+
+
+def usual_batch_size(data: Dataset, *, tuning: bool) -> int:
+    """Give small sets small batches, so that a few epochs are enough steps. A mask is many labels by itself."""
+    if data.task == "segmentation":
+        return min(max(_MASK_PIXELS // math.prod(data.image_shape[1:]), 2), 8)
+    return min(max(8 * round(len(data) / 400) if tuning else len(data) // 16, 8), 64)
+
+
+def last_weighted(net: Net) -> str | None:
+    """Name the last layer that has parameters."""
+    return next((layer.name for layer in net.layers[::-1] if layer.name in net.weight_shapes[0]), None)
+
+
+def is_trained(model: Net | Model) -> bool:
+    """Tell a trained model from a net, or from weights as they were drawn, whose biases and statistics are constant."""
+    if not isinstance(model, Model) or model.params is None:
+        return False
+    last = last_weighted(model.net)
+    body = [own for tree in model.weights for name, own in tree.items() if name != last]
+    vectors = [leaf for leaf in jax.tree.leaves(body) if np.ndim(leaf) == 1 and len(leaf) > 1]
+    return not vectors or any(np.ptp(np.asarray(vector, np.float64)) for vector in vectors)
+
+
+def _new_nets_rate(net: Net) -> float:
+    """A wider net gets a lower rate."""
+    fan_in = max((math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(net.weight_shapes[0])), default=1)
+    return min(3e-3, 0.1 / math.sqrt(fan_in))
+
+
+def _orthogonal(net: Net, batch_size: int) -> tuple[str, ...]:
+    """Name the inner convolutions for which Muon adds under a third to the layer's own three products."""
+    names = []
+    for layer in net.layers:
+        if isinstance(layer, Conv) and layer.name != last_weighted(net):
+            shape = net.weight_shapes[0][layer.name]["weight"].shape
+            if shape[1] > 1 and orthogonalizing_work(shape) < batch_size * layer.multiply_adds(
+                *net.input_shapes(layer)
+            ):
+                names.append(layer.name)
+    return tuple(names)
+
+
+def _may_shift(task: _tasks.Task, feed: Feed, transform: Transform) -> bool:
+    """A number may be a position. A loader, or a random crop, augments already. A coarse mask cannot follow exactly."""
+    size, targets = feed.data.image_shape[1:], feed.data.labels
+    if not task.has_classes or not isinstance(feed.source.data, Dataset) or transform.crop == "random":
+        return False
+    return min(size) >= 16 and (targets.ndim < 3 or targets.shape[-2:] == size)
+
+
+def _tuning_rate(model: Model) -> float:
+    """AdamW's steps have one size, but trained kernels are of any: normalisation hides their scale."""
+    kernels = [leaf for leaf in jax.tree.leaves(model.params) if np.ndim(leaf) > 1] or [np.ones(1)]
+    size = np.median([np.sqrt(np.square(np.asarray(kernel, np.float32)).mean()) for kernel in kernels])
+    return float(f"{np.clip(_TUNING_SHARE * np.nan_to_num(size), 1e-6, _HEAD_RATE):.0e}")

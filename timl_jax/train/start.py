@@ -1,0 +1,103 @@
+"""The weights that a run starts from. A new head on a trained net is first fitted alone, so that it spoils nothing."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from timl_jax import _interrupts, _tasks
+from timl_jax.layers import Conv, Dense
+from timl_jax.layers._contract import Arrays
+from timl_jax.model.inference import over_batches
+from timl_jax.model.model import Model
+from timl_jax.model.objective import Objective
+from timl_jax.model.state import TrainState
+from timl_jax.net.graph import INPUT
+from timl_jax.train.batches import Feed
+from timl_jax.train.step import TrainStep
+from timl_jax.train.units import output_layer
+
+_EXAMPLES, _EXAMPLES_A_CLASS, _FEATURE_VALUES = 2048, 8, 2**26
+# The penalty is on the squared weights of standardised features, for each feature.
+_ITERATIONS, _PENALTY = 100, 0.05
+
+_create_state = jax.jit(TrainState.create, static_argnums=2)
+
+
+def first_state(model: Model, step: TrainStep, feed: Feed, fits_head: bool) -> TrainState:
+    """Draw a net's weights or take a model's, and prepare a head that has never been trained."""
+    with _interrupts.deferred():
+        init_key, run_key = jax.random.split(jax.random.key(feed.seed))
+        params, state = model.net.init(init_key) if model.params is None else model.weights
+    head = output_layer(step.objective.logits(feed.data.labels))
+    if head is not None and head.name not in step.frozen and (model.params is None or _is_new(params[head.name])):
+        if fits_head and _reads_a_vector(model, head):
+            params = params | {head.name: _interrupts.in_background(lambda: _fitted(model, head, step, feed)).result()}
+        params = params if step.units is None else step.units.from_standard(params)
+    with _interrupts.deferred():
+        return _create_state(params, state, step.optimizer, run_key)
+
+
+def _is_new(params: Arrays) -> bool:
+    """Biases are drawn as zeros, and no training leaves them so."""
+    return "bias" in params and not np.any(params["bias"])
+
+
+def _reads_a_vector(model: Model, head: Any) -> bool:
+    """Tell whether a head is one matrix on one vector an example, of a size that many examples can be kept at."""
+    net, kernel = model.net, model.net.weight_shapes[0][head.name]["weight"].shape
+    width = math.prod(net.input_shapes(head)[0])
+    whole = isinstance(head, Dense) or (isinstance(head, Conv) and kernel[1:] == (width, 1, 1))
+    return whole and _tasks.is_vector(net.shapes[head.name]) and width * _EXAMPLES <= _FEATURE_VALUES
+
+
+def _fitted(model: Model, head: Any, step: TrainStep, feed: Feed) -> Arrays:
+    kernel = model.net.weight_shapes[0][head.name]["weight"].shape
+    wanted = min(max(_EXAMPLES, _EXAMPLES_A_CLASS * kernel[0]), _FEATURE_VALUES // math.prod(kernel[1:]))
+    features, targets = [], []
+    with jax.default_device(feed.placement.own_device):
+        model = jax.device_put(model, feed.placement.own_device)
+        for part in feed.sample(wanted):
+            batches = over_batches(_features, head.inputs[0], model, [part.images], min(feed.source.batch_size, 32))
+            features.append(np.concatenate(batches)[: len(part)])
+            targets.append(np.asarray(part.labels))
+        labels = jnp.asarray(np.concatenate(targets))
+        labels = labels if step.units is None else step.units.standardised(labels)
+        weight, bias = _solve(step.objective, step.label_smoothing, np.concatenate(features), labels)
+        return jax.device_get({"weight": weight.reshape(kernel), "bias": bias})
+
+
+def _features(source: str, model: Model, images: jax.Array, count: jax.Array) -> jax.Array:
+    x = model.transform(images)
+    x = x if source == INPUT else model.net.activations(*model.weights, x, only=source)[source]
+    return x.reshape(len(x), -1)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _solve(objective: Objective, smoothing: float, features: jax.Array, targets: jax.Array) -> tuple[jax.Array, ...]:
+    """Minimise the cost of a linear layer by L-BFGS, with a penalty on the weights that fades as examples are added."""
+    mean = features.mean(0, keepdims=True)
+    spread = jnp.maximum(jnp.sqrt(jnp.square(features - mean).mean()), 1e-20)
+    x, shape = (features - mean) / spread, objective.net.output_shape
+
+    def loss(params: tuple[jax.Array, jax.Array]) -> jax.Array:
+        scores = jnp.matmul(x, params[0].T, precision="highest") + params[1][None]
+        costs, weights = objective.costs(scores.reshape(-1, *shape), targets, jnp.ones(len(x), bool), smoothing)
+        return (costs.sum() + _PENALTY * x.shape[1] * jnp.square(params[0]).sum()) / jnp.maximum(weights.sum(), 1e-20)
+
+    solver = optax.lbfgs(linesearch=optax.scale_by_backtracking_linesearch(20, store_grad=True))
+
+    def iterate(_: int, carry: Any) -> Any:
+        params, state = carry
+        value, grad = optax.value_and_grad_from_state(loss)(params, state=state)
+        updates, state = solver.update(grad, state, params, value=value, grad=grad, value_fn=loss)
+        return optax.apply_updates(params, updates), state
+
+    zeros = jnp.zeros((shape[0], x.shape[1]), x.dtype), jnp.zeros(shape[0], x.dtype)
+    (weight, bias), _ = lax.fori_loop(0, _ITERATIONS, iterate, (zeros, solver.init(zeros)))
+    return weight / spread, bias - (weight * mean).sum(1) / spread
