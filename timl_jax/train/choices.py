@@ -48,7 +48,7 @@ class Choices:
     def recipe(self, model: Model, objective: Objective, feed: Feed, transform: Transform, epochs: int) -> Recipe:
         """Choose the rest, for a run that starts now."""
         if self.optimizer is None:
-            return Recipe.choose(model, objective, feed, transform, epochs)
+            return Recipe.choose(model, objective, feed, transform, epochs, self.freeze_statistics is not False)
         return Recipe.plain(model, objective, feed)
 
     def rates(self, recipe: Recipe, net: Net, steps: int) -> Rates | None:

@@ -116,5 +116,5 @@ def fit(
     step, done = choices.step(recipe, rates, objective, transform, feed), None
     if file is not None:
         model, step, done = file.open(Settings(model, step, feed, stopping, recipe, rates))
-    done = done or Progress(first_state(model, step, feed, recipe.fits_head))
+    done = done or Progress(first_state(model, step, feed, fits_head=recipe.fits_head, clears_head=recipe.clears_head))
     return Run(model, step, feed, done, stopping, file).finish(progress and jax.process_index() == 0)

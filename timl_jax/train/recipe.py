@@ -16,9 +16,12 @@ from timl_jax.model.objective import Objective
 from timl_jax.net.net import Net
 from timl_jax.train.batches import Feed
 from timl_jax.train.optimizer import Rates, orthogonalizing_work
+from timl_jax.train.start import can_fit_head
 from timl_jax.train.units import Units
 
-_TUNING_SHARE, _HEAD_RATE = 3e-3, 1e-3
+_HEAD_RATE, _FITTED_HEAD_RATE = 5e-3, 1e-3
+# The peak rate in fine-tuning, over the size of the smaller kernels. A net of fewer than `_DEEP` bears more.
+_TUNING_SHARE, _DEEP = 4e-3, 16
 _SMOOTHING = 0.1
 _EPOCHS_TO_SHIFT = 10
 _MASK_PIXELS = 2**21
@@ -34,13 +37,14 @@ class Recipe:
         learning_rate, head, head_rate, orthogonal, linear: as in `Rates`.
         skips_frozen: whether frozen layers are left out of the optimiser's state.
         shifts: whether to augment with `shift()`.
-        fits_head: whether the last layer is first fitted alone, on the features that the others give.
+        fits_head: whether a new last layer is first fitted alone, on the features that the others give.
+        clears_head: whether one that is not starts from zero, and not from noise that training must undo.
         units: those of regression targets.
     """
 
     learning_rate: float
     head: str | None = None
-    head_rate: float = 5e-3
+    head_rate: float = _HEAD_RATE
     orthogonal: tuple[str, ...] = ()
     linear: bool = False
     skips_frozen: bool = False
@@ -48,29 +52,37 @@ class Recipe:
     shifts: bool = False
     freeze_statistics: bool = False
     fits_head: bool = False
+    clears_head: bool = False
     units: Units | None = None
 
     @classmethod
-    def choose(cls, model: Model, objective: Objective, feed: Feed, transform: Transform, epochs: int) -> "Recipe":
-        """Choose for the default optimiser."""
+    def choose(
+        cls, model: Model, objective: Objective, feed: Feed, transform: Transform, epochs: int, may_freeze: bool
+    ) -> "Recipe":
+        """Choose for the default optimiser. `may_freeze` is false if batch statistics were asked for."""
         task, net, tuning = objective.heads(feed.data.labels).task, model.net, is_trained(model)
         by_cross_entropy = task.name == "classification" and objective.cost in (None, "cross_entropy")
         common = dataclasses.replace(
             cls.plain(model, objective, feed),
             linear=True,
             skips_frozen=True,
+            clears_head=not callable(objective.cost) and (tuning or model.params is None),
             label_smoothing=_SMOOTHING if by_cross_entropy else 0.0,
             shifts=(tuning or epochs >= _EPOCHS_TO_SHIFT) and _may_shift(task, feed, transform),
         )
         if not tuning:
-            return dataclasses.replace(common, orthogonal=_orthogonal(net, feed.source.batch_size))
+            return dataclasses.replace(
+                common, orthogonal=_orthogonal(net, feed.source.batch_size) if task.has_classes else ()
+            )
+        # Batch statistics would change the features that the head was fitted to.
+        fits_head = may_freeze and can_fit_head(model, objective.logits(feed.data.labels))
         return dataclasses.replace(
             common,
             learning_rate=_tuning_rate(model),
             head=last_weighted(net),
-            head_rate=_HEAD_RATE,
-            freeze_statistics=True,
-            fits_head=True,
+            head_rate=_FITTED_HEAD_RATE if fits_head else _HEAD_RATE,
+            freeze_statistics=may_freeze,
+            fits_head=fits_head,
         )
 
     @classmethod
@@ -148,5 +160,6 @@ def _may_shift(task: _tasks.Task, feed: Feed, transform: Transform) -> bool:
 def _tuning_rate(model: Model) -> float:
     """AdamW's steps have one size, but trained kernels are of any: normalisation hides their scale."""
     kernels = [leaf for leaf in jax.tree.leaves(model.params) if np.ndim(leaf) > 1] or [np.ones(1)]
-    size = np.median([np.sqrt(np.square(np.asarray(kernel, np.float32)).mean()) for kernel in kernels])
-    return float(f"{np.clip(_TUNING_SHARE * np.nan_to_num(size), 1e-6, _HEAD_RATE):.0e}")
+    size = np.quantile([np.sqrt(np.square(np.asarray(kernel, np.float32)).mean()) for kernel in kernels], 0.1)
+    rate = _TUNING_SHARE * max(_DEEP / len(kernels), 1) * np.nan_to_num(size)
+    return float(f"{np.clip(rate, 1e-6, _FITTED_HEAD_RATE):.0e}")  # one digit, so that like models share a compilation

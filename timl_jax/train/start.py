@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax import lax
 
-from timl_jax import _interrupts, _tasks
+from timl_jax import _interrupts, _tasks, init
 from timl_jax.layers import Conv, Dense
 from timl_jax.layers._contract import Arrays
 from timl_jax.model.inference import over_batches
@@ -18,6 +18,7 @@ from timl_jax.model.model import Model
 from timl_jax.model.objective import Objective
 from timl_jax.model.state import TrainState
 from timl_jax.net.graph import INPUT
+from timl_jax.net.net import Net
 from timl_jax.train.batches import Feed
 from timl_jax.train.step import TrainStep
 from timl_jax.train.units import output_layer
@@ -29,15 +30,17 @@ _ITERATIONS, _PENALTY = 100, 0.05
 _create_state = jax.jit(TrainState.create, static_argnums=2)
 
 
-def first_state(model: Model, step: TrainStep, feed: Feed, fits_head: bool) -> TrainState:
+def first_state(model: Model, step: TrainStep, feed: Feed, *, fits_head: bool, clears_head: bool) -> TrainState:
     """Draw a net's weights or take a model's, and prepare a head that has never been trained."""
     with _interrupts.deferred():
         init_key, run_key = jax.random.split(jax.random.key(feed.seed))
         params, state = model.net.init(init_key) if model.params is None else model.weights
     head = output_layer(step.objective.logits(feed.data.labels))
     if head is not None and head.name not in step.frozen and (model.params is None or _is_new(params[head.name])):
-        if fits_head and _reads_a_vector(model, head):
+        if fits_head:
             params = params | {head.name: _interrupts.in_background(lambda: _fitted(model, head, step, feed)).result()}
+        elif clears_head and head.weight_init in (init.he(), init.xavier()):
+            params = params | {head.name: params[head.name] | {"weight": np.zeros_like(params[head.name]["weight"])}}
         params = params if step.units is None else step.units.from_standard(params)
     with _interrupts.deferred():
         return _create_state(params, state, step.optimizer, run_key)
@@ -48,9 +51,11 @@ def _is_new(params: Arrays) -> bool:
     return "bias" in params and not np.any(params["bias"])
 
 
-def _reads_a_vector(model: Model, head: Any) -> bool:
-    """Tell whether a head is one matrix on one vector an example, of a size that many examples can be kept at."""
-    net, kernel = model.net, model.net.weight_shapes[0][head.name]["weight"].shape
+def can_fit_head(model: Model, net: Net) -> bool:
+    """Tell whether the net's head is new, and is one matrix on a vector of a size that many can be kept at."""
+    if (head := output_layer(net)) is None or not _is_new(model.weights[0][head.name]):
+        return False
+    kernel = net.weight_shapes[0][head.name]["weight"].shape
     width = math.prod(net.input_shapes(head)[0])
     whole = isinstance(head, Dense) or (isinstance(head, Conv) and kernel[1:] == (width, 1, 1))
     return whole and _tasks.is_vector(net.shapes[head.name]) and width * _EXAMPLES <= _FEATURE_VALUES
