@@ -42,6 +42,7 @@ def test_a_unet_finds_shapes_over_clutter(cli, tmp_path):
     assert labels.shape == (64, 160) and (labels[::2, ::2] == mask).mean() > 0.93
     assert answer["shares"]["2"] == (labels == 2).mean() > 0
     assert "wide.png exists" in cli("predict", out, wide, "--masks", tmp_path, fails=True)
+    assert "none of the classes" in cli("train", folder, "--ignore-label", 7, fails=True)
     assert "use --net unet" in cli("train", folder, "--net", "small", fails=True)
     assert "task is segmentation" in cli("eval", out, drawn.write_tags(tmp_path / "tags", 30), fails=True)
 
@@ -53,9 +54,10 @@ def test_several_classes_an_image(cli, tmp_path):
     probabilities = exported(cli, out, table)
     cli("predict", out, table.parent, "--csv", tmp_path / "found.csv")
     found, names = rows(tmp_path / "found.csv")[:8], sorted(drawn.SHAPES)
-    assert_close(np.array([[row[name] for name in names] for row in found], float), probabilities)
+    assert_close(np.array([[row[f"probability {name}"] for name in names] for row in found], float), probabilities)
     assert [set(row["classes"].split(";")) for row in found] == [{*np.array(names)[p > 0.5]} for p in probabilities]
-    assert "the same file" in cli("eval", out, table.parent, "--csv", table, fails=True)
+    for command in ("eval", "predict"):
+        assert "may hold labels" in cli(command, out, table.parent, "--csv", table, fails=True)
 
 
 def test_regression_does_as_well_in_any_units(cli, tmp_path):
@@ -63,8 +65,9 @@ def test_regression_does_as_well_in_any_units(cli, tmp_path):
     standard = cli("train", table, "--label", "standard")["mean_absolute_error"]
     error = cli("train", table, "--label", "weight", "--out", out)["mean_absolute_error"]
     assert error / 120 < 1.1 * standard < 0.45
+    assert cli("convert", out, tmp_path / "small.onnx", "--int8", table)["difference"] < 6
     assert 250 < exported(cli, out, table).mean() < 490
-    cli("eval", out, table, "--label", "weight", "--csv", tmp_path / "scored.csv")
+    cli("eval", out, table, "--csv", tmp_path / "scored.csv")
     errors = [abs(float(row["label"]) - float(row["prediction"])) for row in rows(tmp_path / "scored.csv")]
     assert (len(errors), np.mean(errors)) == (120, pytest.approx(error))
 

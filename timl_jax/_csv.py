@@ -1,5 +1,6 @@
-"""Writing CSV in which a spreadsheet takes no text for a formula."""
+"""The CSV files that the package writes, in which a spreadsheet takes no text for a formula."""
 
+import contextlib
 import csv
 import io
 import re
@@ -10,6 +11,7 @@ from timl_jax._display import printable
 from timl_jax._files import PathLike, as_path, replacing
 
 _FORMULA = r"'*\s*[=+\-@]"
+_REPORT = re.compile(rb'epoch[,\t]loss|(path|index)\b.*[,\t]"?(probability|prediction|share|output)\b|path$')
 
 
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[Any]], delimiter: str = ",") -> str:
@@ -29,6 +31,15 @@ def write_csv(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[Any
     text = csv_text(header, rows, "\t" if as_path(path).suffix.lower() == ".tsv" else ",")
     with replacing(path) as temporary:
         temporary.write_bytes(text.encode())
+
+
+def is_report(path: PathLike) -> bool:
+    """Tell by its header whether a file holds predictions or a history, and so no one's labels."""
+    with contextlib.suppress(OSError):
+        if as_path(path).is_file():
+            with as_path(path).open("rb") as file:
+                return bool(_REPORT.match(file.readline(2**16)))
+    return False
 
 
 def unescaped(cell: str) -> str:

@@ -4,6 +4,7 @@ from PIL import Image, ImageFilter
 
 import timl_jax as timl
 from tests.helpers import refuses
+from timl_jax.data._masks import as_picture
 
 LABELS = np.random.default_rng(0).integers(0, 3, (4, 2, 3), np.uint8).repeat(32, 1).repeat(32, 2)
 LABELS[:, 0, :3] = range(3)
@@ -39,6 +40,7 @@ def write(root, as_mask=Image.fromarray, images="images/{}.png", masks="masks/{}
         (lambda labels: Image.fromarray(labels[1::2, 1::2]).resize((192, 128), 0), "0 1 2"),
         (lambda labels: Image.fromarray(np.uint8([0, 128, 255])[labels]), "0 128 255"),
         (lambda labels: Image.fromarray(COLOURS[labels]), "#000000 #008000 #800000"),
+        (lambda labels: Image.fromarray(labels * 20), "0 20 40"),
         (repacked, "#000000 #008000 #800000"),
     ],
 )
@@ -46,6 +48,8 @@ def test_every_form_of_mask_gives_the_same_labels(tmp_path, as_mask, names):
     data = timl.data.load(write(tmp_path, as_mask)).train
     assert (data.task, data.class_names, data.ignore_label) == ("segmentation", tuple(names.split()), None)
     assert np.array_equal(data.labels[:, 1:], LABELS[:, 1:]) and np.array_equal(data.images[:, 0], LABELS * 50)
+    again = timl.data.load(write(tmp_path / "again", lambda labels: as_picture(labels, data.class_names))).train
+    assert again.class_names == data.class_names and np.array_equal(again.labels, LABELS)
 
 
 def on_a_clear_layer(labels):
@@ -81,6 +85,10 @@ def test_white_beside_class_numbers_is_ignored(tmp_path, as_mask):
         ("SPLIT/images/{}.jpg", "SPLIT/masks/{}.png"),
         ("set/Images/SPLIT/{}.png", "set/annotations/SPLIT/{}_mask.png"),
         ("SPLIT/a/{}.PNG", "SPLIT_masks/a/{}.png.png"),
+        ("img_dir/SPLIT/img_{}.png", "ann_dir/SPLIT/mask_{}.png"),
+        ("SPLIT/Original/{}.png", "SPLIT/Ground Truth/{}_L.png"),
+        ("SPLIT/images/{}.png", "SPLIT/annotations/trimaps/{}.png"),
+        ("SPLIT/{}.png", "SPLITannot/{}.png"),
         ("SPLIT_images/{}.png", "SPLIT_labels/{}.tif"),
     ],
 )

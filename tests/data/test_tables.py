@@ -43,6 +43,8 @@ def table(*cells, heading="label", delimiter=","):
         CLEAN.replace("00", "images\\00").replace("png", "PNG"),
         CLEAN.replace("00", "C:\\Users\\me\\images\\00"),
         CLEAN.replace(",", " , ").replace("3.png , cat", '3.png, "Cat"').replace("label", "Species ") + "001.png,cat",
+        CLEAN.replace("00", "/content/pics/00").replace("3.png,cat", "3.png,\uff43at."),
+        ",id,label,fold\n2,1,cat,0\n3,2,grey héron,0\n4,3,cat,1\n5,4,dog,1",
         CLEAN.replace("é", "e\u0301") + CLEAN,
         ",class,notes,Image ID\n1,cat,,001\n2,grey héron,far,002\n3,cat,,003\n4,dog,,004",
     ],
@@ -62,6 +64,7 @@ def test_a_table_as_people_save_it_reads_like_a_clean_one(read, folder, content)
         table("a b", "b", "c a", "a"),
         table('"a, b"', "b", '"c,a"', "a"),
         table("\"['a', 'b']\"", "['b']", "\"['c', 'a']\"", "['a']"),
+        table("['a' 'b']", "['b']", "\"('c', 'a')\"", "[a]"),
         table("1,1,0", "0,1,0", "TRUE,FALSE,TRUE", "yes,no,0", heading="a,b,c"),
     ],
 )
@@ -94,6 +97,10 @@ def test_what_the_labels_are_taken_for(read, folder):
     assert read(table("1,.5", "0,2", heading="x,y"), label=["y", "x"]).train.labels.tolist() == [[0.5, 1], [2, 0]]
     assert read(table("a", "", "b") + "\n001,b", task="multi_label").train.labels.tolist() == [[1, 1], [0, 0], [0, 1]]
     assert read(CLEAN.encode("cp1252"), encoding="cp1252").train.class_names[2] == "grey héron"
+    data = read(table("7,1,0,no", "7,0,1,no", "8,0,1,yes", heading="patient_id,ill,fold,is_valid"))
+    assert (data.train.labels.tolist(), data.validation.labels.tolist()) == ([1, 0], [0])
+    assert read(table("a,train", "b,train", ",test", heading="kind,dataset")).test is None
+    assert read(table("b;c", "c")).train.with_class_order(["c", "a", "b"]).labels.tolist() == [[1, 0, 1], [1, 0, 0]]
     read(table("a,test", "b,train", "a,Train", "b,val", heading="kind,split"))
     assert [each.images[:, 0, 0, 0].tolist() for each in timl.data.load(folder)] == [[2, 3], [4], [1]]
 
@@ -117,6 +124,8 @@ def test_what_the_labels_are_taken_for(read, folder):
         (table("a,train", "b,later", heading="kind,split"), "row 3: its split is 'later'"),
         (CLEAN.replace("00", "photo"), "such as 'photo1.png', names an image"),
         (CLEAN.encode("cp1252"), "line 3: it is not utf-8 text"),
+        (table('a,"big one', "b,", "a,", heading="label,notes"), "row 2: a quotation mark is not closed"),
+        (table('"[1.5, 2]"', '"[0.5, 1]"'), "give each number a column"),
         ("", "is empty"),
     ],
 )
@@ -135,6 +144,10 @@ def test_a_name_in_two_folders_is_never_guessed(tmp_path):
     assert not timl.data.read_table(tmp_path / "all.csv", images=tmp_path / "train").train.images.any()
     with refuses("row 2: '001' may be"):
         timl.data.load(tmp_path / "all.csv")
+    Image.new("L", (4, 4)).save(tmp_path / "test" / "002.png")
+    (tmp_path / "train.csv").write_text(table("a", "b"))
+    with refuses("train.csv, row 3: there is no image '002'"):
+        timl.data.load(tmp_path)
 
 
 def test_paths_follow_indexing_and_splits(read):

@@ -60,7 +60,7 @@ def _to_onnx(model: Model, arguments: Namespace) -> Result:
     plain = serialized(model, **options, int8=None)
     calibration, scored, part = _parts(model, arguments)
     small = serialized(model, **options, int8=calibration)
-    fields, text = _comparison(model, scored, part, plain, small)
+    fields, text = _comparison(model, scored, part, 0 if arguments.logits else 0.5, plain, small)
     with replacing(arguments.output) as temporary:
         temporary.write_bytes(small)
     sizes = f"{_amount(len(small))}, {len(small) / len(plain):.0%} of the {_amount(len(plain))} in float32"
@@ -107,11 +107,23 @@ def _unlabelled(model: Model, name: str) -> Splits | None:
     return Splits(Dataset(images, np.zeros(len(paths), np.float32), task="features"), None, None)
 
 
-def _comparison(model: Model, data: Dataset, part: str, *files: bytes) -> Result:
-    """Run the float32 file and the int8 one in ONNX Runtime."""
+def _comparison(model: Model, data: Dataset, part: str, level: float, *files: bytes) -> Result:
+    """Run the float32 file and the int8 one in ONNX Runtime. An output above `level` means yes."""
     fields: dict[str, Any] = {"split": part, "count": len(data)}
     where = f"on {len(data):,} {part} images that did not calibrate"
     before, after = (runtime.main_output(content, model, data.images) for content in files)
+    if model.task in ("segmentation", "multi_label"):
+        same = (
+            before.argmax(1) == after.argmax(1) if model.heads.task.picks_one else (before > level) == (after > level)
+        )
+        fields["agreement"], answers = float(same.mean()), "pixels" if model.heads.task.picks_one else "answers"
+        return fields, f"the same for {fields['agreement']:.2%} of the {answers} {where}"
+    if model.task == "regression":
+        fields["difference"] = float(np.abs(after - before).mean())
+        return (
+            fields,
+            f"the outputs, whose deviation is {before.std(0).mean():.4g}, differ by {fields['difference']:.4g} {where}",
+        )
     if model.task != "classification":
         fields["relative_error"] = float(np.linalg.norm(after - before) / (np.linalg.norm(before) or 1))
         return fields, f"the outputs differ by {fields['relative_error']:.2%} of their size {where}"

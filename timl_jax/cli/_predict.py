@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from PIL import Image
 
 from timl_jax import _checks, data
-from timl_jax._display import palette, printable
+from timl_jax._display import printable
 from timl_jax._errors import ArgumentError, FileError
 from timl_jax._files import as_path, replacing
 from timl_jax.cli._reports import Result, check_csv, with_csv
 from timl_jax.cli._sources import open_model
+from timl_jax.data._masks import as_picture
 from timl_jax.model import tiles
 from timl_jax.model.model import Model
 from timl_jax.model.predicting import maps_of, predict_files
@@ -71,18 +71,22 @@ def _answer(model: Model, output: Any, top: int) -> _Answer:
         return _Answer(plain, [text := json.dumps(plain["output"])], [("output", text)])
     values = dict(zip(names, main.ravel().tolist(), strict=True))
     if model.task == "regression":
-        return _Answer(plain, [json.dumps(plain["output"])], list(values.items()))
+        return _Answer(plain, [json.dumps(plain["output"])], _columns("prediction", values))
     ranked = [names[label] for label in np.argsort(-main.ravel(), kind="stable")]
     best, sides = {name: values[name] for name in ranked[:top]}, plain if isinstance(output, dict) else {}
     if model.task == "multi_label":
         found = {name: values[name] for name in ranked if values[name] > 0.5}
         fields = {"classes": list(found), "probabilities": values, **sides}
-        return _Answer(fields, _cells(found), [("classes", ";".join(found)), *values.items()])
+        return _Answer(fields, _cells(found), [("classes", ";".join(found)), *_columns("probability", values)])
     columns = []
     for place, (name, probability) in enumerate(best.items(), 1):
         ending = f"_{place}" if place > 1 else ""
         columns += [(f"class{ending}", name), (f"probability{ending}", probability)]
     return _Answer({"class": ranked[0], "probability": values[ranked[0]], "top": best, **sides}, _cells(best), columns)
+
+
+def _columns(kind: str, values: dict[str, float]) -> list[tuple[str, float]]:
+    return [(f"{kind} {name}", value) for name, value in values.items()]
 
 
 def _cells(values: dict[str, float]) -> list[str]:
@@ -113,15 +117,16 @@ def _segment(
         shares = dict(
             zip(names, (np.bincount(labels.ravel(), minlength=len(names)) / labels.size).tolist(), strict=True)
         )
-        written = {} if masks is None else {"mask": str(_write_mask(masks[row], labels))}
+        written = {} if masks is None else {"mask": str(_write_mask(masks[row], labels, names))}
         cells = _cells({name: share for name, share in shares.items() if share})
-        yield row, _Answer({"size": size, "shares": shares, **written}, cells, [*written.items(), *shares.items()])
+        yield (
+            row,
+            _Answer({"size": size, "shares": shares, **written}, cells, [*written.items(), *_columns("share", shares)]),
+        )
 
 
-def _write_mask(path: Path, labels: np.ndarray) -> Path:
-    image = Image.fromarray(labels)
-    if labels.dtype == np.uint8:
-        image.putpalette(palette(256).tobytes())
+def _write_mask(path: Path, labels: np.ndarray, names: Sequence[str]) -> Path:
+    image = as_picture(labels, names)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as temporary:
         image.save(temporary, "PNG")

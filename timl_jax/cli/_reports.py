@@ -5,10 +5,9 @@ from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from timl_jax._csv import csv_text, write_csv
+from timl_jax._csv import csv_text, is_report, write_csv
 from timl_jax._errors import ArgumentError
 from timl_jax._files import as_path, check_writable, same_file
-from timl_jax.data._tables import table_at
 from timl_jax.model.evaluation import MEASURES, Evaluation
 
 Result = tuple[dict[str, Any], str]
@@ -59,7 +58,9 @@ def check_csv(arguments: Namespace, option: str = "csv") -> None:
         if as_path(path).suffix.lower() not in (".csv", ".tsv"):
             raise ArgumentError(f"--{option} writes a .csv or .tsv file, and not {path}")
         check_writable(path)
-        if "data" in arguments and (table := table_at(as_path(arguments.data))) and same_file(path, table):
+        if as_path(path).exists() and as_path(path).stat().st_size and not is_report(path):
+            raise ArgumentError(f"--{option} would replace {path}, which may hold labels; choose another name")
+        if "data" in arguments and same_file(path, arguments.data):
             raise ArgumentError(f"--{option} and the data are the same file, {path}; give each its own")
 
 

@@ -1,5 +1,6 @@
 """Reading data for a model, and scoring it only on images that it was not trained on."""
 
+import contextlib
 import dataclasses
 from argparse import Namespace
 from typing import Any
@@ -11,7 +12,6 @@ from timl_jax._checks import Shape
 from timl_jax._display import note
 from timl_jax._errors import ArgumentError
 from timl_jax._files import as_path
-from timl_jax._tasks import TaskName
 from timl_jax.data import Dataset, Splits
 from timl_jax.data._dataset import held_out_rows
 from timl_jax.data._digests import image_digests
@@ -25,13 +25,17 @@ _HELD_OUT = 0.2
 _TABLE_OPTIONS = ("images", "file", "label", "encoding")
 
 
-def load(arguments: Namespace, usual_task: TaskName | None = None, **options: Any) -> Splits:
-    """Load the command's data. A table is read for --task, or else for `usual_task`."""
+def load(arguments: Namespace, model: Model | None = None, **options: Any) -> Splits:
+    """Load the command's data. A table is read for --task, or else for the task and the numbers of a `model`."""
     stated = {name: value for name in _TABLE_OPTIONS if (value := getattr(arguments, f"table_{name}")) is not None}
     options |= {"cache": arguments.cache}
     if arguments.classes is None and arguments.data not in NAMES and (table := table_at(as_path(arguments.data))):
-        task = getattr(arguments, "task", None) or usual_task
-        return data.read_table(table, task=task if task in TABLE_TASKS else None, **stated, **options)
+        task = getattr(arguments, "task", None) or (model and model.task)
+        options |= {"task": task if task in TABLE_TASKS else None, **stated}
+        if model and task == "regression" and "label" not in stated:
+            with contextlib.suppress(ArgumentError):  # it has other headings
+                return data.read_table(table, label=model.class_names, **options)
+        return data.read_table(table, **options)
     if stated:
         raise ArgumentError(f"--{min(stated)} goes with a table, and {arguments.data} is none; name the .csv or .tsv")
     return data.load(arguments.data, classes=arguments.classes, **options)
@@ -42,7 +46,7 @@ def load_for(
 ) -> Splits:
     """Load the command's data for a model: its task, its channels, its range and by default its size."""
     pixels, options = model.transform.pixels, {"size": size or model.transform.framing, "channels": model.raw_shape[0]}
-    loaded = load(arguments, None if any_task else model.task, depth=depth, **options)
+    loaded = load(arguments, None if any_task else model, depth=depth, **options)
     splits = Splits(*(each and _in_color(each, model) for each in loaded))
     if depth is None and pixels.file_depth == 8:  # training keeps whatever depth the files have
         return splits

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from timl_jax import _checks, augment, models, plot
-from timl_jax._display import note, printable
+from timl_jax._display import listing, note, printable
 from timl_jax._errors import ArgumentError
 from timl_jax._extras import require
 from timl_jax._files import as_path, replacing
@@ -56,7 +56,7 @@ def train(arguments: Namespace) -> Result:
             transform=_transform(arguments, model),
             augment=_augmentation(arguments.augment),
             label_smoothing=arguments.label_smoothing,
-            ignore_label=arguments.ignore_label,
+            ignore_label=_ignored(arguments.ignore_label, model, dataset),
             freeze=arguments.freeze,
             freeze_statistics=arguments.freeze_statistics,
             compute_dtype=jnp.bfloat16 if arguments.bfloat16 else None,
@@ -160,6 +160,18 @@ def _check_early(arguments: Namespace, device_id: str | list[str], checkpoint: s
     if arguments.plot:
         require("matplotlib", "demo")
         _checks.choice("the format of --plot", _picture_format(arguments.plot), ("png", "svg", "pdf", "jpg"))
+
+
+def _ignored(value: int | None, model: Model, dataset: Dataset) -> int | None:
+    """Give the label of the class that --ignore-label names by its value in the files, or else by its place."""
+    names = model.class_names or dataset.class_names
+    if value is None or names is None or value == dataset.ignore_label:
+        return value
+    if str(value) in names:
+        return list(names).index(str(value))
+    if not 0 <= value < len(names) or any(name.isdecimal() for name in names):
+        raise ArgumentError(f"--ignore-label {value} is none of the classes, {listing(names)}")
+    return value
 
 
 def _augmentation(names: str | None) -> Augmentation | Literal["auto"] | None:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from timl_jax import _checks, _tasks
-from timl_jax._display import dimensions, listing
+from timl_jax._display import dimensions, listing, note
 from timl_jax._errors import ArgumentError, DTypeError
 from timl_jax._files import as_path
 from timl_jax._tasks import TaskName
-from timl_jax.data._classes import checked_names, places_among
+from timl_jax.data._classes import checked_names, matches, places_among
 from timl_jax.data._digests import image_digests
 
 
@@ -157,7 +157,9 @@ class Dataset:
         if class_names is None or self.class_names is None or self.class_names == tuple(class_names):
             return self
         if self.task == "regression" and len(self.class_names) == len(class_names) == 1:
-            return self  # one number has no order
+            if not matches(self.class_names, class_names):
+                note(f"the model gives {class_names[0]!r}, which is compared with {self.class_names[0]!r}")
+            return dataclasses.replace(self, class_names=class_names)
         places = places_among(self.class_names, class_names)
         if self.has_classes and places == list(range(len(places))):
             return dataclasses.replace(self, class_names=class_names)  # masks may stay on the disk
@@ -167,6 +169,11 @@ class Dataset:
             ordered = np.where(named, np.array(places, np.int32).take(labels, mode="clip"), labels)
         elif self._has_columns and len(places) == len(class_names):
             ordered = labels[:, np.argsort(places)]
+        elif self._has_columns and self.task == "multi_label":
+            lacking = [name for place, name in enumerate(class_names) if place not in places]
+            note(f"the data does not mention {listing(lacking)}, so no image counts as having any")
+            ordered = np.zeros((len(self), len(class_names), *labels.shape[2:]), labels.dtype)
+            ordered[:, places] = labels
         else:
             raise ArgumentError(f"these targets need a column for each of the model's classes, {listing(class_names)}")
         return dataclasses.replace(self, labels=ordered, class_names=class_names)

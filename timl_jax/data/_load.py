@@ -16,7 +16,7 @@ from timl_jax.data._masks import read_masks
 from timl_jax.data._named import NAMES, load_named
 from timl_jax.data._pairs import paired_folders
 from timl_jax.data._streams import files_under
-from timl_jax.data._tables import read_table, table_at
+from timl_jax.data._tables import read_table, table_at, tables_in
 from timl_jax.data._tree import Level
 
 _ARCHIVES = (".tar.gz", ".tgz", ".tar")
@@ -70,4 +70,9 @@ def load(
         return read_either(archives[0])
     if classes is None and (folders := paired_folders(path)):
         return read_masks(folders, Decoder(path, **options))
-    return read_image_folder(path, classes=classes, **options)
+    try:
+        return read_image_folder(path, classes=classes, **options)
+    except FormatError as error:
+        if tables := tables_in(path, 1):
+            raise FormatError(f"{error}; or name a table that labels them, such as {tables[0]}") from None
+        raise

@@ -1,6 +1,7 @@
 """Reading images with their masks. What a mask's values mean is decided once, from all of them."""
 
 import collections
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,14 +10,14 @@ import numpy as np
 from PIL import Image
 
 from timl_jax import _tasks
-from timl_jax._display import dimensions, note
+from timl_jax._display import dimensions, note, palette
 from timl_jax._errors import FormatError
 from timl_jax.data._cache import Allocate
 from timl_jax.data._dataset import Splits
 from timl_jax.data._decoding import Decoder, in_splits, on_every_core
 from timl_jax.data._framing import Framing
 from timl_jax.data._images import describe_image, opened, upright
-from timl_jax.data._pairs import Folders, paired_files
+from timl_jax.data._pairs import Folders, note_the_rest, paired_files
 
 _WHITE = 255
 _MOST_VALUES, _LARGEST_NUMBER = 256, 4095
@@ -51,6 +52,7 @@ class _Legend(NamedTuple):
 
 def read_masks(folders: Folders, decoder: Decoder) -> Splits:
     """Read each split's images, and their masks at the same size."""
+    note_the_rest(decoder.source, folders)
     pairs = {split: paired_files(*each) for split, each in folders.items()}
     paths, masks = zip(*(pair for each in pairs.values() for pair in each), strict=True)
     found: dict[int, _Contents] = {}
@@ -70,6 +72,19 @@ def read_masks(folders: Folders, decoder: Decoder) -> Splits:
     labels, sizes = decoder.kept(("masks", framing), masks, decode), {name: len(each) for name, each in pairs.items()}
     meaning = {"class_names": legend.names, "task": "segmentation", "ignore_label": legend.ignored}
     return in_splits(sizes, images, labels, paths, **meaning)
+
+
+def as_picture(labels: np.ndarray, names: Sequence[str]) -> Image.Image:
+    """Draw a mask in the form that its classes' names came from, so that it reads back as the same classes."""
+    if all(re.fullmatch("#[0-9a-f]{6}", name) for name in names):
+        return Image.fromarray(np.array([list(bytes.fromhex(name[1:])) for name in names], np.uint8)[labels])
+    levels = [int(name) for name in names if re.fullmatch("[0-9]{1,5}", name) and int(name) < 2**16]
+    if len(levels) == len(names) and levels != list(range(len(names))):
+        return Image.fromarray(np.array(levels, np.min_scalar_type(max(levels)))[labels])
+    image = Image.fromarray(labels)
+    if labels.dtype == np.uint8:
+        image.putpalette(palette(_MOST_VALUES).tobytes())
+    return image
 
 
 def _plain(file: Image.Image) -> Image.Image:
@@ -102,8 +117,8 @@ def _contents(path: Path, image: Path) -> _Contents:
         counts = {value if isinstance(value, int) else int(_packed(np.array(value))): n for n, value in found}
         colours = {value: value * (_GREY if mask.mode == "L" else 1) for value in counts}
         if mask.mode == "P":
-            palette = _packed(np.reshape([*(mask.getpalette() or ()), *[0] * 768][:768], (256, 3)))
-            colours = {value: int(palette[value]) for value in counts}
+            table = _packed(np.reshape([*(mask.getpalette() or ()), *[0] * 768][:768], (256, 3)))
+            colours = {value: int(table[value]) for value in counts}
         return _Contents(counts, colours, mask.mode, lossy)
 
 
@@ -136,7 +151,7 @@ def _mixes_forms(found: Sequence[_Contents], painted: set[tuple[int, int]]) -> b
 
 
 def _of_levels(counts: Mapping[int, int], found: Sequence[_Contents], paths: Sequence[Path]) -> _Legend:
-    """Read numbers as black and white, as classes with white for none, or as one grey level a class."""
+    """Read numbers as black and white, as classes that count from 0, or as one level a class. White may mean none."""
     others = sorted(counts.keys() - {_WHITE})
     soft = any(each.is_lossy for each in found) or (_WHITE in counts and len(others) > 16 and 200 < others[-1] < _WHITE)
     if soft and not all(each.is_palette for each in found):
@@ -147,14 +162,15 @@ def _of_levels(counts: Mapping[int, int], found: Sequence[_Contents], paths: Seq
         return _Legend(("0", "1"), {value: int(value > 127) for value in counts})
     if others in ([], [0]):
         return _Legend(("0", "1"), {0: 0, _WHITE: 1})
-    numbered = others[-1] < 64 or len(others) > others[-1] / 4 or all(each.is_palette for each in found)
+    numbered = len(others) > others[-1] / 4 or all(each.is_palette for each in found)
+    ignored = _WHITE if _WHITE in counts and others[-1] < (_WHITE if numbered else 64) else None
+    if ignored:
+        note(f"the masks' value {_WHITE}, beside classes up to {others[-1]}, marks pixels to ignore")
     if not numbered or others[-1] > _LARGEST_NUMBER:
         if len(counts) >= _MOST_VALUES:
             raise _blurred(found, paths, len(counts))
-        return _in_order({value: str(value) for value in counts})
-    ignored = _WHITE if _WHITE in counts and others[-1] < _WHITE else None
-    if ignored:
-        note(f"the masks' value {_WHITE}, beside classes up to {others[-1]}, marks pixels to ignore")
+        names, labels, *_ = _in_order({value: str(value) for value in counts if value != ignored})
+        return _Legend(names, {_WHITE: _WHITE, **labels}, ignored=ignored)
     return _Legend(tuple(map(str, range(others[-1] + 1))), {value: value for value in counts}, ignored=ignored)
 
 

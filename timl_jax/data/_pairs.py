@@ -11,9 +11,12 @@ from timl_jax.data._images import list_images
 from timl_jax.data._streams import folders_in
 from timl_jax.data._tree import composed, split_of
 
-_IMAGES = frozenset("images image imgs img photos pictures frames inputs jpegimages".split())
-_MASKS = frozenset("masks mask labels annotations segmentations segmentationclass groundtruth gt".split())
-_ENDING = re.compile(r"[ _.-](mask|label|seg|segmentation|gt)s?$")
+_IMAGES = re.compile(r"(jpeg)?(image|img|photo|picture|frame|input|original|rgb)s?( dir)?")
+_MASKS = re.compile(
+    r"(mask|label|ann|annot|annotation|seg|segmentation|trimap|ground ?truth|gt)s?( (dir|png|class|masks?|maps?))?"
+)
+_ENDING = re.compile(r"[ _.-](mask|label|l|seg|segmentation|gt)s?$")
+_BEGINNING = re.compile(r"(?<![^/])(image|img|mask|label|seg|gt)[ _.-]?")
 _ORDER = ("train", "validation", "test")
 _DEPTH = 3
 
@@ -22,51 +25,48 @@ Folders = dict[str, tuple[Path, Path]]
 
 def paired_folders(root: Path, depth: int = _DEPTH) -> Folders:
     """Give each split's folders of images and of masks, or nothing if this is another kind of data set."""
-    below = folders_in(root)
-    roles = {folder: _role(folder.name) for folder in below}
+    roles = {folder: _role(folder.name) for folder in folders_in(root)}
     found: Folders = {}
-    for masks, (split, word) in roles.items():
-        if word not in _MASKS or not list_images(masks, recursive=True):  # they may be boxes, as text
-            continue
+    for masks, (split, words) in roles.items():
         beside = [
-            each for each, (own, name) in roles.items() if own == split and (name in _IMAGES or (own and not name))
+            each
+            for each, (own, name) in roles.items()
+            if own == split and (_IMAGES.fullmatch(name) or (own and not name))
         ]
-        if len(beside) > 1 or (beside and (split or "train") in found):
-            names = listing([each.name for each in below])
+        if not (beside and _MASKS.fullmatch(words) and list_images(masks, recursive=True)):  # labels may be text
+            continue
+        if len(beside) > 1 or (split or "train") in found:
+            names = listing([each.name for each in roles])
             raise FormatError(f"cannot tell which of {names} in {root} are the images and the masks; keep one of each")
-        if beside:
-            found |= {split: (beside[0], masks)} if split else _by_split(beside[0], masks)
-    if not found and depth:
-        if len(below) == 1 and not roles[below[0]][0]:  # what unpacking an archive leaves
-            return paired_folders(below[0], depth - 1)
-        inner = {roles[each][0]: paired_folders(each, 0) for each in below if roles[each][0]}
-        found = {split: own["train"] for split, own in inner.items() if list(own) == ["train"]}
-    for folder in below if found else ():
-        if not any(used.is_relative_to(folder) for pair in found.values() for used in pair):
-            _leave(folder)
+        found |= {split: (beside[0], masks)} if split else _by_split(beside[0], masks)
+    if depth and len(roles) == 1 and not next(iter(roles.values()))[0]:  # what unpacking an archive leaves
+        return paired_folders(next(iter(roles)), depth - 1)
+    for folder, (split, _) in roles.items():
+        if depth and split and split not in found and list(inner := paired_folders(folder, 0)) == ["train"]:
+            found[split] = inner["train"]
     return {split: found[split] for split in _ORDER if split in found}
 
 
+def note_the_rest(root: Path, folders: Folders) -> None:
+    """Say how many images are in none of these folders."""
+    used = [folder for pair in folders.values() for folder in pair]
+    if rest := [file for file in list_images(root, recursive=True) if not any(map(file.is_relative_to, used))]:
+        note(f"left out {len(rest):,} images that are in no pair of folders of images and masks, such as {rest[0]}")
+
+
 def _role(name: str) -> tuple[str, str]:
-    split, words = split_of(name)
-    return split, words.replace(" ", "")
+    return split_of(re.sub("^(train|val|test)(?=annot)", r"\1_", name))
 
 
 def _by_split(images: Path, masks: Path) -> Folders:
     """Step into `images/train` and `masks/train`, if the folders are laid out so."""
     of_images, of_masks = ({split_of(each.name)[0]: each for each in folders_in(root)} for root in (images, masks))
     if not of_masks or "" in of_masks or "" in of_images or len(of_masks) < len(folders_in(masks)):
-        return {"train": (images, masks)}
-    for split in of_images.keys() - of_masks.keys():
-        _leave(of_images[split])
+        inner = [each for each in folders_in(masks) if _MASKS.fullmatch(_role(each.name)[1])]  # annotations/trimaps
+        return {"train": (images, inner[0] if len(inner) == 1 and not list_images(masks) else masks)}
     if lacking := of_masks.keys() - of_images.keys():
         raise MissingFileError(f"{of_masks[min(lacking)]} has no folder of images in {images}")
     return {split: (of_images[split], of_masks[split]) for split in of_masks}
-
-
-def _leave(folder: Path) -> None:
-    if count := len(list_images(folder, recursive=True)):
-        note(f"left out {folder} ({count:,} images): it is not one of a pair of images and masks")
 
 
 def paired_files(images: Path, masks: Path) -> list[tuple[Path, Path]]:
@@ -77,13 +77,18 @@ def paired_files(images: Path, masks: Path) -> list[tuple[Path, Path]]:
     }
     # "cat.jpg.png" is the mask of "cat.jpg".
     found = {image: theirs.get(name) or theirs.get(name + image.suffix.casefold()) for name, image in own.items()}
+    if not any(found.values()):  # img_1 and mask_1
+        bare = {_BEGINNING.sub("", name): mask for name, mask in theirs.items()}
+        found = {image: bare.get(_BEGINNING.sub("", name)) for name, image in own.items()}
     lacking = [str(image.relative_to(images)) for image, mask in found.items() if mask is None]
     if len(lacking) == len(found):
         advice = cure('classes="outer"', "--classes outer")
         raise FormatError(
             f"no image in {images} has a mask of its name in {masks}; if these are classes, pass {advice}"
         )
-    if lacking:
+    if lacking and masks.name == "SegmentationClass":  # Pascal VOC has masks for only some of its images
+        note(f"left out {len(lacking):,} images that have no mask in {masks}")
+    elif lacking:
         raise MissingFileError(f"{masks} has no mask for {listing(lacking, 5)}; add one, or move the image away")
     if spare := sorted(set(list_images(masks, recursive=True)) - set(found.values())):
         note(f"left out {len(spare):,} masks that have no image, such as {spare[0]}")

@@ -20,7 +20,7 @@ from timl_jax.data._tree import composed
 
 MAX_BYTES = 2**30
 _DELIMITERS, _FIRST_ROWS = ",\t;|", 200
-_FILES = re.compile(r"(.* )?(file|image|img|photo|picture|path|name|id)+s?")
+_FILES = re.compile(r"(?!(class|label|category) )(.* )?(file|image|img|photo|picture|path|name|id)+s?")
 
 # A row's number as a spreadsheet shows it, and its cells.
 Row = tuple[int, list[str]]
@@ -37,10 +37,9 @@ class Column(NamedTuple):
         """The heading without its case and its kind of separators."""
         return loosely(self.heading)
 
-    @property
-    def is_distinct(self) -> bool:
-        """Whether no cell repeats."""
-        return len(set(self.cells)) == len(self.cells)
+    def only(self, rows: Sequence[int]) -> "Column":
+        """Keep some rows."""
+        return Column(self.heading, [self.cells[row] for row in rows])
 
 
 class Sheet(NamedTuple):
@@ -61,6 +60,11 @@ class Sheet(NamedTuple):
             raise ArgumentError(f"{self.path} has {len(found) or 'no'} columns called {heading!r}, among {headings}")
         return found[0]
 
+    def only(self, rows: Sequence[int]) -> "Sheet":
+        """Keep some rows."""
+        others, numbers = [column.only(rows) for column in self.others], [self.numbers[row] for row in rows]
+        return self._replace(files=self.files.only(rows), others=others, numbers=numbers)
+
     def place(self, row: int | None) -> str:
         """Name the file, and the row of an example."""
         return str(self.path) if row is None else f"{self.path}, row {self.numbers[row]}"
@@ -76,6 +80,12 @@ def read_sheet(path: Path, lookup: Lookup, file: str | None, encoding: str | Non
     with reading(path, "a table", csv.Error):
         delimiter, place = _layout(path, text, lookup, file)
         rows = list(_rows(text, delimiter))
+    for number, cells in rows:
+        lines = (
+            line.split(delimiter) for cell in cells if "\n" in cell or "\r" in cell for line in cell.splitlines()[1:]
+        )
+        if any(len(line) > max(place, 1) and lookup.find(line[place].strip()) for line in lines):
+            raise FormatError(f"{path}, row {number}: a quotation mark is not closed, and takes in the rows below it")
     rows = [(number, cells + [""] * (place + 1 - len(cells))) for number, cells in rows]
     header, rows = _header(rows, place, lookup, file)
     width = max(len(cells) for _, cells in rows)
@@ -118,7 +128,7 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
     """Give the rows that are not empty, without the empty cells at their ends."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     for number, raw in enumerate(reader, 1):
-        cells = [unescaped(composed(cell).strip()) for cell in raw]
+        cells = [unescaped(composed(cell).strip("\0\u200b").strip()) for cell in raw]
         while cells and not cells[-1]:
             cells.pop()
         if cells:
@@ -135,22 +145,29 @@ def _layout(path: Path, text: str, lookup: Lookup, file: str | None) -> tuple[st
             if file is None or loosely(file) in headings:
                 names = {cell for cell in set(cells) if lookup.find(cell)}
                 # Row numbers, and the numbers of classes, may be the names of files as well.
-                whole = sum(is_image(Path(name)) for name in names)
+                whole = any(is_image(Path(name)) for name in names)
+                headed = bool(names) and any(map(_FILES.fullmatch, headings))
                 exact = sum(lookup.find(name)[0].stem == name for name in names)
-                scores[delimiter, place] = whole, len(names), exact, any(map(_FILES.fullmatch, headings))
+                scores[delimiter, place] = whole, headed, len(names) / (2 if _counts_up(cells) else 1), exact
                 first = first or next((cell for cell in cells if is_image(Path(cell))), "")
     if not text.strip():
         raise FormatError(f"{path} is empty")
     if not scores and file is not None:
         raise ArgumentError(f"{path} has no column called {file!r}")
     best = max(scores, key=scores.__getitem__, default=None)
-    if best is None or not scores[best][1]:
+    if best is None or not scores[best][2]:
         example = f", such as {first!r:.80}," if first else ""
         advice = f"name their folder with {cure('read_table(images=...)', '--images')}"
+        advice = advice if set(text) & set(_DELIMITERS) else "put a comma or a tab between a file and its label"
         raise MissingFileError(f"no cell of {path}{example} names an image in {lookup.folder}; {advice}")
     if any(own == scores[best] and other != best and other[0] == best[0] for other, own in scores.items()):
         raise FormatError(f"two columns of {path} name files; choose one with {cure('read_table(file=...)', '--file')}")
     return best
+
+
+def _counts_up(cells: Sequence[str]) -> bool:
+    numbers = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 10]
+    return len(numbers) > 1 and all(after == before + 1 for before, after in itertools.pairwise(numbers))
 
 
 def _header(rows: Sequence[Row], place: int, lookup: Lookup, file: str | None) -> tuple[list[str], list[Row]]:

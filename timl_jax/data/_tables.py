@@ -7,8 +7,9 @@ from pathlib import Path
 
 from timl_jax import _checks
 from timl_jax._checks import IntOrPair
+from timl_jax._csv import is_report
 from timl_jax._display import listing, note
-from timl_jax._errors import ArgumentError, MissingFileError, cure
+from timl_jax._errors import ArgumentError, FormatError, MissingFileError, cure
 from timl_jax._files import PathLike, as_path
 from timl_jax._tasks import TaskName
 from timl_jax.data import _targets
@@ -17,25 +18,36 @@ from timl_jax.data._decoding import Decoder, in_splits
 from timl_jax.data._framing import Framing
 from timl_jax.data._images import Depth
 from timl_jax.data._lookup import Lookup
+from timl_jax.data._pairs import paired_folders
 from timl_jax.data._sheet import Column, Sheet, read_sheet
 from timl_jax.data._streams import files_under, folders_in
 from timl_jax.data._tree import SPLITS
 
 TABLE_TASKS = ("classification", "multi_label", "regression")
 _SUFFIXES = (".csv", ".tsv")
-_LABELS = re.compile(r"(label|class|target|tag)(s|es)?|categor(y|ies)")
-_BOOKKEEPING = re.compile(r"(|unnamed: \d+|#|no\.?|index|row|fold|(.* )?id)")
+_LABELS = re.compile(r"(label|class|target|tag)(s|es)?|categor(y|ies)|(class|label|category) (name|id)")
+_BOOKKEEPING = re.compile(r"(|unnamed: \d+|#|no\.?|index|row|k?fold|(.* )?id)")
+
+
+def tables_in(folder: Path, depth: int = 0) -> list[Path]:
+    """List a folder's tables, but for those that the commands wrote."""
+    return [file for file in files_under(folder, depth) if file.suffix.lower() in _SUFFIXES and not is_report(file)]
 
 
 def table_at(path: Path) -> Path | None:
-    """Give the table that a path is, or the only one in a folder that has no class folders."""
+    """Give the table that a path is, or the one that labels a folder's own images, its `images/` or its `train/`."""
     if not path.is_dir():
         return path if path.suffix.lower() in _SUFFIXES else None
-    below = folders_in(path)
-    if len(below) > 1 or (below and folders_in(below[0])):
+    if not (tables := tables_in(path)):
         return None
-    tables = [file for file in files_under(path, 0) if file.suffix.lower() in _SUFFIXES]
-    return tables[0] if len(tables) == 1 else None
+    below = folders_in(path)
+    flat = {folder.name.lower() for folder in below if not folders_in(folder)}
+    training = [each for each in tables if each.stem.lower() == "train" and flat & {"train", "train_images"}]
+    if not (training or not below or flat & {"images", "imgs", "img"}) or paired_folders(path):
+        return None
+    if len(training or tables) > 1:
+        raise FormatError(f"{path} has the tables {listing([table.name for table in tables])}; name one of them")
+    return (training or tables)[0]
 
 
 def read_table(
@@ -66,10 +78,13 @@ def read_table(
     """
     _checks.choice("a table's task", task, (None, *TABLE_TASKS))
     decoder = Decoder(path := as_path(path), size, channels, depth, cache, progress)
-    lookup = Lookup(path.parent if images is None else as_path(images), usual=(path.stem, "images"))
+    lookup = Lookup(
+        path.parent if images is None else as_path(images), usual=(path.stem, f"{path.stem}_images", "images")
+    )
     sheet = read_sheet(path, lookup, file, encoding)
-    paths, splits = _files(sheet, lookup), _splits(sheet)
-    targets = _targets.read(sheet, _label_columns(sheet, label), task)
+    rows = _labelled(sheet, columns := _label_columns(sheet, label))
+    sheet, columns = sheet.only(rows), [column.only(rows) for column in columns]
+    paths, splits, targets = _files(sheet, lookup), _splits(sheet), _targets.read(sheet, columns, task)
     rows = _distinct(sheet, paths, targets, merges=task == "multi_label")
     parts = {split: [row for row in rows if splits[row] == split] for split in Splits._fields}
     rows = [row for part in parts.values() for row in part]
@@ -79,7 +94,7 @@ def read_table(
 
 
 def _files(sheet: Sheet, lookup: Lookup) -> list[Path]:
-    found = [lookup.find(cell) for cell in sheet.files.cells]
+    found = lookup.find_all(sheet.files.cells)
     if missing := [row for row, files in enumerate(found) if not files]:
         name, more = sheet.files.cells[missing[0]], listing([sheet.numbers[row] for row in missing[1:]])
         cause = f"there is no image {name!r} in {lookup.folder}" if name else "it names no file"
@@ -95,18 +110,32 @@ def _files(sheet: Sheet, lookup: Lookup) -> list[Path]:
 
 def _split_column(sheet: Sheet) -> Column | None:
     def holds_splits(column: Column) -> bool:
-        return column.key in ("set", "subset", "usage", "partition") and column.cells[0].casefold() in SPLITS
+        return len(sheet.others) > 1 and all(cell.casefold() in SPLITS for cell in column.cells)
 
-    return next((column for column in sheet.others if column.key == "split" or holds_splits(column)), None)
+    return next((each for each in sheet.others if each.key in ("split", "is valid") or holds_splits(each)), None)
 
 
 def _splits(sheet: Sheet) -> list[str]:
     if (column := _split_column(sheet)) is None:
         return ["train"] * len(sheet.numbers)
+    names = (
+        {word: Splits._fields[flag] for word, flag in _targets.FLAGS.items()} if column.key == "is valid" else SPLITS
+    )
     for row, cell in enumerate(column.cells):
-        if cell.casefold() not in SPLITS:
+        if cell.casefold() not in names:
             raise sheet.error(row, f"its {column.heading} is {cell!r}, and not train, val or test")
-    return [SPLITS[cell.casefold()] for cell in column.cells]
+    return [names[cell.casefold()] for cell in column.cells]
+
+
+def _labelled(sheet: Sheet, columns: Sequence[Column]) -> list[int]:
+    """Give all rows, but for a test split that has no labels at all."""
+    splits = _splits(sheet)
+    rows = [row for row, split in enumerate(splits) if split != "test"]
+    has_labels = any(column.cells[row] for row, split in enumerate(splits) if split == "test" for column in columns)
+    if has_labels or len(rows) in (0, len(splits)):
+        return list(range(len(splits)))
+    note(f"left out the {len(splits) - len(rows):,} test rows of {sheet.path}, which have no labels")
+    return rows
 
 
 def _label_columns(sheet: Sheet, label: str | Sequence[str] | None) -> list[Column]:
@@ -117,13 +146,14 @@ def _label_columns(sheet: Sheet, label: str | Sequence[str] | None) -> list[Colu
     split = _split_column(sheet)
     columns = [column for column in sheet.others if column is not split]
     likely = [column for column in columns if _LABELS.fullmatch(column.key)]
-    likely = likely or [each for each in columns if not (_BOOKKEEPING.fullmatch(each.key) and each.is_distinct)]
+    likely = [column for column in likely if not column.key.endswith(" id")] or likely
+    likely = likely or [each for each in columns if not _BOOKKEEPING.fullmatch(each.key)]
     likely = likely or (columns if len(columns) == 1 else [])
     if not likely or (len(likely) > 1 and not all(map(_targets.holds_numbers, likely))):
         others, option = listing([column.heading for column in columns]), cure("read_table(label=...)", "--label")
         cause = f"name the labels' column with {option}, among {others}" if columns else "it has only file names"
         raise sheet.error(None, f"cannot tell the labels: {cause}")
-    if len(likely) < len(columns):
+    if len(columns) > 1:
         note(f"the labels of {sheet.path} are taken from {listing([column.heading for column in likely])}")
     return likely
 
@@ -138,9 +168,9 @@ def _distinct(sheet: Sheet, paths: Sequence[Path], targets: _targets.Targets, me
             if merges:
                 targets.values[first] |= targets.values[row]
             elif (targets.values[first] != targets.values[row]).any():
-                advice = _targets.task_option("multi_label")
+                advice = f" or, if it has both classes, pass {_targets.task_option('multi_label')}"
                 cause = f"{path.name} has another label in row {sheet.numbers[first]}"
-                raise sheet.error(row, f"{cause}; keep one row or, if it has both classes, pass {advice}")
+                raise sheet.error(row, f"{cause}; keep one row{'' if targets.task == 'regression' else advice}")
     if not merges and len(rows) < len(paths):
         note(f"left out {len(paths) - len(rows):,} rows of {sheet.path} that repeat an earlier one")
     return [own[0] for own in rows.values()]

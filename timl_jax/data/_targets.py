@@ -2,6 +2,7 @@
 
 import collections
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,11 +16,12 @@ from timl_jax.data._sheet import Column, Sheet
 
 _MAX_FLAGS, _FEW = 2**32, 20
 _NOTHING = re.compile(r"|NA|#?[Nn]/[Aa]|[Nn]a[Nn]|NULL|null|<NA>|#[A-Z/0]+[!?]")
-_FLAGS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "0,0": 0, "1,0": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
+FLAGS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "0,0": 0, "1,0": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
 _CLASS_WORDS, _LABEL_WORDS = (
-    re.compile(r".*\b(class|category|species)\b.*"),
+    re.compile(r".*\b(class|category|species|id)\b.*"),
     re.compile(r"(label|target|digit)s?|y|column \d+"),
 )
+_LIST = re.compile(r"""\[.*\]|[({]['"].*[)}]""")
 _NUMBER = {
     point: re.compile(rf"[-+]?(([1-9]\d{{0,2}}([{group}' ]\d{{3}})+|\d+)([{point}]\d*)?|[{point}]\d+)([eE][-+]?\d+)?")
     for point, group in (".,", ",.")
@@ -43,7 +45,9 @@ def read(sheet: Sheet, columns: Sequence[Column], task: TaskName | None) -> Targ
             cell, more = column.cells[empty[0]], listing([sheet.numbers[row] for row in empty[1:]])
             cause = f"its {column.heading or 'label'} is {repr(cell) if cell else 'empty'}"
             cause += f", as in the rows {more}" if more else ""
-            raise sheet.error(empty[0], f"{cause}; fill it in, or delete the row")
+            advice = f"; if it has none of several classes, pass {task_option('multi_label')}"
+            lists = len(columns) == 1 and any(len(_parts(each, ";|")) > 1 for each in column.cells)
+            raise sheet.error(empty[0], f"{cause}; fill it in, or delete the row{advice if lists else ''}")
     names = [column.heading for column in columns]
     if len(set(names)) < len(names):
         raise sheet.error(None, f"its headings repeat: {listing(names)}")
@@ -59,7 +63,7 @@ def read(sheet: Sheet, columns: Sequence[Column], task: TaskName | None) -> Targ
 
 
 def _plain(cell: str) -> str:
-    return re.sub(r"\s", " ", cell).replace("\u2212", "-")
+    return unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
 
 
 def _is_number(cell: str) -> bool:
@@ -68,15 +72,15 @@ def _is_number(cell: str) -> bool:
 
 def holds_numbers(column: Column) -> bool:
     """Tell whether most of a column's cells are numbers or flags."""
-    return 2 * sum(_is_number(cell) or cell.casefold() in _FLAGS for cell in column.cells) > len(column.cells)
+    return 2 * sum(_is_number(cell) or cell.casefold() in FLAGS for cell in column.cells) > len(column.cells)
 
 
 def _holds_flags(column: Column) -> bool:
-    return all(cell.casefold() in _FLAGS for cell in column.cells)
+    return all(cell.casefold() in FLAGS for cell in column.cells)
 
 
 def _mostly_flags(column: Column) -> bool:
-    return all(cell.casefold() in _FLAGS or not _is_number(cell) for cell in column.cells)
+    return all(cell.casefold() in FLAGS or not _is_number(cell) for cell in column.cells)
 
 
 def task_option(task: str) -> str:
@@ -102,7 +106,9 @@ def _task_of(sheet: Sheet, column: Column) -> TaskName:
         advice = task_option("classification")
         cause = f"{column.cells[row]!r} is not a plain number, though the labels look like measurements"
         raise sheet.error(row, f"{cause}; write it as one or, if they are classes, pass {advice}")
-    if any(re.search(r"[;|]|^\[.*\]$", cell) for cell in cells):
+    if listed := [parts for cell in sorted(cells) if len(parts := _parts(cell, ";|")) > 1 or _LIST.fullmatch(cell)]:
+        if any(_is_number(part) and not part.isdecimal() for parts in listed for part in parts):
+            raise sheet.error(None, f"its labels are lists of numbers, such as {listed[0]}; give each number a column")
         return "multi_label"
     lists = [parts for cell in cells if len(parts := _parts(cell, _separator(cells))) > 1]
     if any(cells.issuperset(parts) for parts in lists):
@@ -116,14 +122,14 @@ def _task_of_numbers(sheet: Sheet, column: Column) -> TaskName:
     cells = set(column.cells)
     if any("," in cell and cells.issuperset(cell.split(",")) for cell in cells):
         raise _unsure(sheet, column, "numbers, or lists of classes", "regression", "multi_label")
-    values = np.unique(_numbers(sheet, column))
+    values, counts = np.unique(_numbers(sheet, column), return_counts=True)
     if (values != np.rint(values)).any():
         return "regression"
     numbered = values[0] in (0, 1) and len(values) > values[-1] / 2
     few = len(values) <= min(_FEW, len(column.cells) / 2)
     if _CLASS_WORDS.fullmatch(column.key) or set(values) <= {0, 1}:
         return "classification"
-    if not numbered and not few:
+    if not numbered and not few and (counts > 1).mean() < 0.98:  # measurements have rare values
         return "regression"
     if _LABEL_WORDS.fullmatch(column.key):
         return "classification"
@@ -156,9 +162,9 @@ def _flags(sheet: Sheet, columns: Sequence[Column], task: TaskName | None) -> Ta
     """Read a column for each class. If every row has just one, they are classes to choose among."""
     for column in columns:
         for row, cell in enumerate(column.cells):
-            if cell.casefold() not in _FLAGS:
+            if cell.casefold() not in FLAGS:
                 raise sheet.error(row, f"its {column.heading} is {cell!r}, and not 0 or 1")
-    flags = np.array([[_FLAGS[cell.casefold()] for cell in column.cells] for column in columns], np.uint8).T
+    flags = np.array([[FLAGS[cell.casefold()] for cell in column.cells] for column in columns], np.uint8).T
     names, others = [column.heading for column in columns], np.flatnonzero(flags.sum(1) != 1)
     if task == "classification" and len(others):
         raise sheet.error(others[0], f"it has {flags[others[0]].sum()} classes, and classification takes one")
@@ -173,8 +179,8 @@ def _separator(cells: set[str]) -> str:
 
 def _parts(cell: str, separator: str) -> list[str]:
     """Split a list of classes, which may be written as Python prints one."""
-    if cell.startswith("[") and cell.endswith("]"):
-        return [part.strip(" '\"") for part in cell[1:-1].split(",") if part.strip()]
+    if _LIST.fullmatch(cell):
+        return ["".join(groups) for groups in re.findall(r"""'([^']*)'|"([^"]*)"|([^,\s]+)""", cell[1:-1])]
     return [part.strip() for part in re.split(f"[{separator}]", cell) if part.strip()]
 
 
@@ -202,7 +208,8 @@ def _spellings(counts: collections.Counter[str]) -> dict[str, str]:
     forms, spelling = dict[str, str](), {}
     for written in sorted(counts, key=lambda name: (-counts[name], name)):
         name = re.sub(r"^(-?\d+)[.,]0+$", r"\1", written)
-        spelling[written] = forms.setdefault(loosely(name) if len(name) > 2 else name, name)
+        key = _plain(name).rstrip(".,;")
+        spelling[written] = forms.setdefault(loosely(key) if len(key) > 2 else key, name)
         if spelling[written] != name:
             note(f"the label {written!r} is read as {spelling[written]!r}")
     return spelling
