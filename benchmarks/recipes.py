@@ -44,7 +44,7 @@ def plain_adamw(rate, data, epochs):
 
 def table(sets, start, epochs, rate, others):
     print(f"| Choice | {' | '.join(sets)} |\n|{' --- |' * (len(sets) + 1)}")
-    for name, options in {"The defaults": {}, **others, "AdamW alone": None}.items():
+    for name, options in {"The defaults": {}, **others, f"AdamW alone, at {rate}": None}.items():
         cells = []
         for train, validation in sets.values():
             own = {"optimizer": plain_adamw(rate, train, epochs)} if options is None else options

@@ -79,6 +79,7 @@ def test_masks_follow_at_any_resolution_and_keep_their_labels(step):
         centres = places.reshape(64, 2, 12 // zoom, zoom, 20 // zoom, zoom).mean((3, 5))
         assert np.abs(own - centres).max() <= zoom / 2 + 1e-3 + 0.3 * (zoom > 1)
     assert_close(*step(KEY, (PLACES, PLACES)))
+    assert (step(KEY, (PLACES, depths := PLACES[:, 1, ::2, ::2]))[1] != depths).any()
     assert (step(KEY, (PLACES, corners := normal(64, 4, 2)))[1] == corners).all()
 
 
@@ -124,6 +125,7 @@ def test_mistakes_are_one_line():
         (lambda: A.mixup()(KEY, (PHOTOS, np.arange(16))), "pass num_classes="),
         (lambda: A.flip()(PHOTOS, KEY), "one random key and then a batch"),
         (lambda: A.flip()(KEY, (PHOTOS, np.arange(3))), "differ in their batch"),
+        (lambda: A.flip()(KEY, (PHOTOS, PHOTOS.transpose(0, 2, 3, 1))), "look channels-last"),
         (lambda: A.chain(A.flip), r"call it: flip\(\)"),
         (lambda: A.chain(lambda key, batch: batch[0])(KEY, PHOTOS), "takes and gives a pair"),
         (lambda: A.resized_crop((0.9, 0.5)), "the most area must be between 0.9 and 1"),

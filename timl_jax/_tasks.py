@@ -50,7 +50,8 @@ class Task:
             return False
         if self.name == "segmentation" or targets.shape[-2:] == size:
             return True
-        return targets.ndim == 4 and in_proportion(targets.shape[2:], size)
+        # A few rows of a few numbers, with no channels, are more likely points or boxes.
+        return (targets.ndim == 4 or min(targets.shape[-2:]) > 4) and in_proportion(targets.shape[-2:], size)
 
     def fits_outputs(self, output: Shape) -> bool:
         """Tell whether a net whose examples end in this shape can do the task."""

@@ -103,7 +103,8 @@ def _short(answer: Any) -> str:
 def masks(data: Dataset, predictions: ArrayLike | None = None, *, count: int = 8) -> Figure:
     """Show the first `count` images, with their masks below them, and any predicted ones below those.
 
-    `predictions` are classes, or probabilities, for each pixel. An ignored pixel is white.
+    `predictions` are classes, or probabilities, for each pixel, in the data's order of classes, and span their
+    images. An ignored pixel is white. For a model that crops, or has another order, use `mistakes`.
     """
     if not isinstance(data, Dataset) or not data.has_classes or data.labels.ndim != 3:
         raise ArgumentError("masks takes a Dataset that has a label for each pixel")

@@ -16,6 +16,7 @@ from timl_jax import layers as L
 from timl_jax.data import Dataset, Transform
 from timl_jax.model.file import ModelFile
 from timl_jax.train.optimizer import orthogonalized
+from timl_jax.train.stopping import Stopping
 
 LINEAR = timl.Net((1, 8, 8), [L.Dense(10)])
 
@@ -55,6 +56,27 @@ def test_a_new_head_starts_as_the_best_on_the_frozen_features(trained, digits):
     best = LogisticRegression(C=1 / (0.1 * x.shape[1]), tol=1e-8, max_iter=1000).fit(x.astype(float), data.labels)
     assert_close(model.predict(data), softmax(best.decision_function(x), 1), 5e-3)
     chex.assert_trees_all_equal(fit(model, data[:100], epochs=1, learning_rate=0)[0].weights, model.weights)
+
+
+def test_a_head_that_was_set_by_hand_or_has_its_own_cost_is_kept(trained, digits):
+    start, data = trained[0].with_classes(digits.train.class_names), digits.train[:64]
+    by_hand = start.params | {"dense1": start.params["dense1"] | {"weight": trained[0].params["dense1"]["weight"]}}
+    for model, cost in [(dataclasses.replace(start, params=by_hand), None), (start, lambda y, _: (y**2).sum(1))]:
+        chex.assert_trees_all_equal(fit(model, data, epochs=1, learning_rate=0, cost=cost)[0].params, model.params)
+
+
+def test_the_units_of_sorted_batches_come_from_all_of_them():
+    targets = np.repeat([0.0, 1, 2], 64) + normal(192) / 1000
+    images = np.zeros((192, 1, 1, 1), np.uint8)
+    batches = [(images[at : at + 4], targets[at : at + 4]) for at in range(0, 192, 4)]
+    model, _ = fit(timl.Net((1, 1, 1), [L.Dense(1)]), batches, learning_rate=0)
+    assert_close(model.predict(images[:1]), np.array([[targets.mean()]]))
+
+
+def test_the_best_epoch_goes_by_accuracy_if_the_first_have_no_iou():
+    history = timl.History(loss=[1.0], validation_accuracy=[0.9], best_epoch=1)
+    history.record(loss=1.0, validation_accuracy=0.1, validation_mean_iou=0.05)
+    assert len(history.validation_mean_iou) == 2 and not Stopping(5, [], True, None, None).last_is_best(history)
 
 
 def test_fine_tuning_keeps_the_statistics_and_trains_their_scales(trained, digits):

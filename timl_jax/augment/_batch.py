@@ -55,7 +55,11 @@ class Batch(tuple[jax.Array, Any]):
         """Whether the targets must move with the images."""
         images, targets = self
         task = self.meaning.task or TASKS["segmentation" if self.has_labels else "features"]
-        return targets is not None and task.are_pictures(targets, images.shape[2:])
+        if targets is None or task.are_pictures(targets, images.shape[2:]):
+            return targets is not None
+        if targets.ndim == 4 and targets.shape[1:3] == images.shape[2:]:
+            raise ArgumentError(f"targets {targets.shape} look channels-last, so transpose them with (0, 3, 1, 2)")
+        return False
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Meaning]:
         return tuple(self), self.meaning

@@ -93,8 +93,8 @@ def checked_step(step: Any) -> Augmentation:
         raise DTypeError(
             f"an augmentation is a function of (key, batch), such as timl.augment.photos(); got {step!r:.80}"
         )
-    if getattr(sys.modules[__package__], getattr(step, "__name__", ""), None) is step:
-        raise DTypeError(f"timl.augment.{step.__name__} makes a step, so call it: {step.__name__}()")
+    if getattr(sys.modules[__package__], name := getattr(step, "__name__", ""), None) is step:
+        raise DTypeError(f"timl.augment.{name} makes a step, so call it: {name}()")
     return step
 
 

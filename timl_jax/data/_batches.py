@@ -22,7 +22,7 @@ def as_batches(name: str, data: Any) -> Iterator[Dataset]:
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise DTypeError(
                 f"each batch must be a pair (images, labels), got {type(batch).__name__}; "
-                "wrap whole arrays as Dataset(images, labels)"
+                "whole arrays go in one Dataset(images, labels), by itself"
             )
         yield Dataset(*batch)
     if batch is None:

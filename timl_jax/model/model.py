@@ -23,6 +23,7 @@ from timl_jax.data._dataset import as_array, described
 from timl_jax.data._images import is_source, list_images, refuse_unreadable
 from timl_jax.layers import Conv, ConvTranspose, Crop, Dense, Layer, Resize
 from timl_jax.layers._contract import Arrays
+from timl_jax.model.drawn import Drawn
 from timl_jax.model.evaluation import Evaluation
 from timl_jax.model.heads import Heads, task_for_targets, unsaid_task
 from timl_jax.model.objective import Cost, Objective, checked_cost, too_few_outputs
@@ -48,6 +49,7 @@ class Model:
         ignore_label: a label that `fit` and `evaluate` leave out.
         head_weights: by head, its weight in a built-in cost, if that is not 1. A head of weight 0 is only an output.
         trained_on: the record by which `timl train` and `timl eval` keep training images out of their scores.
+        drawn: the record by which `fit` knows a head that `with_classes` has just made. No file keeps it.
     """
 
     net: Net
@@ -61,6 +63,7 @@ class Model:
     ignore_label: int | None = None
     head_weights: Mapping[str, float] | Sequence[tuple[str, float]] = ()
     trained_on: Seen = dataclasses.field(default_factory=Seen)
+    drawn: Drawn = dataclasses.field(default_factory=Drawn)
 
     def __post_init__(self) -> None:
         if not isinstance(self.net, Net) or len(self.net.input_shape) != 3:
@@ -171,14 +174,16 @@ class Model:
         heads = [head for head in self.heads.weights if self.net.shapes[head][0] == self.net.output_shape[0]]
         new = {layer.name: layer for layer in (_rewidened(layers, head, len(names)) for head in heads)}
         net = dataclasses.replace(self.net, layers=list((layers | new).values()))
-        params = state = None
+        params, state, record = None, None, Drawn()
         if self.params is not None:
             fresh = [name for name in layers if name in new or net.shapes[name] != self.net.shapes[name]]
             drawn = net.init(jax.random.key(seed), only=fresh)
             params, state = (kept | more for kept, more in zip(self.weights, drawn, strict=True))
+            record = Drawn.of(*(params[name] for name in new))
         own = self.heads.task
         task = own.name if own.has_classes and own.fits_outputs(net.output_shape) else None
-        return dataclasses.replace(self, net=net, params=params, state=state, class_names=names, task=task, cost=None)
+        meaning: dict[str, Any] = {"class_names": names, "task": task, "cost": None}
+        return dataclasses.replace(self, net=net, params=params, state=state, drawn=record, **meaning)
 
     def objective(self, data: Dataset, cost: Cost = None, top_n: int = 5) -> Objective:
         """Give the way to score this model on some data. Plain outputs are scored as whatever the targets are."""

@@ -135,6 +135,13 @@ class Feed:
         stride = max(self.source.steps * self.source.batch_size // count, 1)
         yield from map(self.check, itertools.islice(as_batches("train", self.source.data), 0, None, stride))
 
+    def targets(self) -> Any:
+        """Give all the targets of a `Dataset`, or some from all over an iterable's epoch, which may be sorted."""
+        if isinstance(self.source.data, Dataset):
+            return self.data.labels
+        count = max(_SAMPLE_BYTES // self.data.labels[:1].nbytes, 1)
+        return np.concatenate([np.array(part.labels) for part in self.sample(count)])
+
     def _placed(self, batches: Generator[tuple[Any, ...], None, None]) -> Generator[Block, None, None]:
         steps = min(max(_BLOCK_BYTES // (self.width * self.example_bytes), 1), _BLOCK_STEPS, self.source.steps)
         # A loader starts its workers with its first batch, and should do so from the caller's thread.

@@ -67,7 +67,7 @@ class Checkpoint:
     @property
     def batch_size(self) -> int | None:
         """That of the run that is to be resumed, if there is one."""
-        return self.saved and self.saved.header["run"]["settings"]["batch size"]
+        return None if self.saved is None else self.saved.header["run"]["settings"]["batch size"]
 
     def recipe(self, model: Model) -> Recipe | None:
         """Give the recipe of the run that is to be resumed, if there is one."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from timl_jax import _tasks
 from timl_jax.data import Dataset, Transform
-from timl_jax.layers import Conv
+from timl_jax.layers import BatchNorm, Conv
 from timl_jax.model.model import Model
 from timl_jax.model.objective import Objective
 from timl_jax.net.net import Net
@@ -38,7 +38,7 @@ class Recipe:
         skips_frozen: whether frozen layers are left out of the optimiser's state.
         shifts: whether to augment with `shift()`.
         fits_head: whether a new last layer is first fitted alone, on the features that the others give.
-        clears_head: whether one that is not starts from zero, and not from noise that training must undo.
+        clears_head: whether a wide one that is not starts from zero, and not from noise that training must undo.
         units: those of regression targets.
     """
 
@@ -66,7 +66,7 @@ class Recipe:
             cls.plain(model, objective, feed),
             linear=True,
             skips_frozen=True,
-            clears_head=not callable(objective.cost) and (tuning or model.params is None),
+            clears_head=not callable(objective.cost),  # another cost may have no gradient at zero
             label_smoothing=_SMOOTHING if by_cross_entropy else 0.0,
             shifts=(tuning or epochs >= _EPOCHS_TO_SHIFT) and _may_shift(task, feed, transform),
         )
@@ -75,7 +75,7 @@ class Recipe:
                 common, orthogonal=_orthogonal(net, feed.source.batch_size) if task.has_classes else ()
             )
         # Batch statistics would change the features that the head was fitted to.
-        fits_head = may_freeze and can_fit_head(model, objective.logits(feed.data.labels))
+        fits_head = may_freeze and common.clears_head and can_fit_head(model, objective.logits(feed.data.labels))
         return dataclasses.replace(
             common,
             learning_rate=_tuning_rate(model),
@@ -89,7 +89,7 @@ class Recipe:
     def plain(cls, model: Model, objective: Objective, feed: Feed) -> "Recipe":
         """Choose for a caller's own optimiser, which gets nothing but standardised regression targets."""
         squared = objective.task == "regression" and objective.cost in (None, "mean_square_error")
-        return cls(_new_nets_rate(model.net), units=Units.measure(model.net, feed.data.labels) if squared else None)
+        return cls(_new_nets_rate(model.net), units=Units.measure(model.net, feed.targets()) if squared else None)
 
     @classmethod
     def of_run(cls, run: Mapping[str, Any], rates: Any, model: Model) -> "Recipe":
@@ -124,6 +124,8 @@ def is_trained(model: Net | Model) -> bool:
     """Tell a trained model from a net, or from weights as they were drawn, whose biases and statistics are constant."""
     if not isinstance(model, Model) or model.params is None:
         return False
+    if norms := [layer.name for layer in model.net.layers if isinstance(layer, BatchNorm)]:
+        return any(np.any(model.weights[1][name]["mean"]) for name in norms)
     last = last_weighted(model.net)
     body = [own for tree in model.weights for name, own in tree.items() if name != last]
     vectors = [leaf for leaf in jax.tree.leaves(body) if np.ndim(leaf) == 1 and len(leaf) > 1]
@@ -159,7 +161,7 @@ def _may_shift(task: _tasks.Task, feed: Feed, transform: Transform) -> bool:
 
 def _tuning_rate(model: Model) -> float:
     """AdamW's steps have one size, but trained kernels are of any: normalisation hides their scale."""
-    kernels = [leaf for leaf in jax.tree.leaves(model.params) if np.ndim(leaf) > 1] or [np.ones(1)]
+    kernels = [leaf for leaf in jax.tree.leaves(model.params) if np.ndim(leaf) > 1 and leaf.size] or [np.ones(1)]
     size = np.quantile([np.sqrt(np.square(np.asarray(kernel, np.float32)).mean()) for kernel in kernels], 0.1)
     rate = _TUNING_SHARE * max(_DEEP / len(kernels), 1) * np.nan_to_num(size)
     return float(f"{np.clip(rate, 1e-6, _FITTED_HEAD_RATE):.0e}")  # one digit, so that like models share a compilation

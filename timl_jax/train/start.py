@@ -26,6 +26,7 @@ from timl_jax.train.units import output_layer
 _EXAMPLES, _EXAMPLES_A_CLASS, _FEATURE_VALUES = 2048, 8, 2**26
 # The penalty is on the squared weights of standardised features, for each feature.
 _ITERATIONS, _PENALTY = 100, 0.05
+_WIDE = 1024
 
 _create_state = jax.jit(TrainState.create, static_argnums=2)
 
@@ -36,24 +37,28 @@ def first_state(model: Model, step: TrainStep, feed: Feed, *, fits_head: bool, c
         init_key, run_key = jax.random.split(jax.random.key(feed.seed))
         params, state = model.net.init(init_key) if model.params is None else model.weights
     head = output_layer(step.objective.logits(feed.data.labels))
-    if head is not None and head.name not in step.frozen and (model.params is None or _is_new(params[head.name])):
+    if head is not None and head.name not in step.frozen:
+        own, is_new = params[head.name], model.params is None or model.drawn.holds(params[head.name])
         if fits_head:
-            params = params | {head.name: _interrupts.in_background(lambda: _fitted(model, head, step, feed)).result()}
-        elif clears_head and head.weight_init in (init.he(), init.xavier()):
-            params = params | {head.name: params[head.name] | {"weight": np.zeros_like(params[head.name]["weight"])}}
-        params = params if step.units is None else step.units.from_standard(params)
+            own = _interrupts.in_background(lambda: _fitted(model, head, step, feed)).result()
+        elif clears_head and is_new and head.weight_init in (init.he(), init.xavier()) and _is_wide(own, model):
+            own = own | {"weight": np.zeros_like(own["weight"])}
+        params = params | {head.name: own}
+        # A caller's own `net.init` leaves the biases at zero, which no training does.
+        is_new |= "bias" in own and not np.any(own["bias"]) and not len(model.trained_on.digests)
+        params = step.units.from_standard(params) if step.units and is_new else params
     with _interrupts.deferred():
         return _create_state(params, state, step.optimizer, run_key)
 
 
-def _is_new(params: Arrays) -> bool:
-    """Biases are drawn as zeros, and no training leaves them so."""
-    return "bias" in params and not np.any(params["bias"])
+def _is_wide(head: Arrays, model: Model) -> bool:
+    """Few weights an output cannot grow from zero to sure answers in a short run."""
+    return head["weight"].size >= _WIDE * model.net.output_shape[0]
 
 
 def can_fit_head(model: Model, net: Net) -> bool:
     """Tell whether the net's head is new, and is one matrix on a vector of a size that many can be kept at."""
-    if (head := output_layer(net)) is None or not _is_new(model.weights[0][head.name]):
+    if (head := output_layer(net)) is None or not model.drawn.holds(model.weights[0][head.name]):
         return False
     kernel = net.weight_shapes[0][head.name]["weight"].shape
     width = math.prod(net.input_shapes(head)[0])

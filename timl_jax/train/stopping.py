@@ -59,5 +59,7 @@ class Stopping:
 
 def _scores(history: History) -> np.ndarray:
     """Score each epoch by its validation: the mean IoU, or else the accuracy, or else the lowest loss."""
-    higher = history.validation_mean_iou or history.validation_accuracy
+    higher = history.validation_mean_iou
+    if not higher or np.isnan(higher[0]):  # a resumed run may have begun without it
+        higher = history.validation_accuracy
     return np.nan_to_num(higher or np.negative(history.validation_loss), nan=-np.inf)
