@@ -97,7 +97,7 @@ def augment(*_):
     for count, *size in [(64, 32, 32), (16, 128, 128), (23, 150, 101), (32, 224, 224)]:
         images = jax.device_put(np.random.default_rng(0).integers(0, 256, (count, 3, *size), np.uint8))
         net, optimizer, key = timl.models.resnet18((3, *size), 10), optax.adamw(1e-4), jax.random.key(0)
-        state, labels = [timl.TrainState.create(*net.init(key), optimizer, key)], np.arange(count) % 10
+        state, labels = [timl.TrainState.create(*net.init(key), optimizer, jax.random.key(1))], np.arange(count) % 10
 
         def train(step, state=state, batch=(images, labels)):
             state[0], metrics = step(state[0], *batch)
@@ -106,8 +106,10 @@ def augment(*_):
         made = (timl.make_train_step(net, optimizer, augment=step) for step in (None, steps["photos"]))
         without, within = (functools.partial(train, jax.jit(step, donate_argnums=0)) for step in made)
         alone = {name: functools.partial(step, key, images.astype("f")) for name, step in steps.items()}
-        times = race({"step": without, **alone, "within": within}, rounds=9, sample=0.3)
-        shares = [np.median(np.divide(times[name], times["step"])) - (name == "within") for name in (*steps, "within")]
+        # The two steps take turns by themselves, as the first after any other work pays for its memory again.
+        times = race({"step": without, "within": within}, rounds=11, sample=0.3)
+        shares = [np.median(own) / np.median(times["step"]) for own in race(alone).values()]
+        shares.append(np.median(np.divide(times["within"], times["step"])) - 1)
         cells = [
             f"{count}x{size[0]}x{size[1]}",
             f"{1000 * np.median(times['step']):.0f}",

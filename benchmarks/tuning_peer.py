@@ -16,7 +16,7 @@ sys.modules["torchvision._meta_registrations"] = types.ModuleType("_meta_registr
 import timm  # noqa: E402
 
 SIZE, EPOCHS, BATCH = 128, 4, 16
-NETS = {"resnet18": ("resnet18.a1_in1k", 8e-4), "efficientnet_b0": ("efficientnet_b0.ra_in1k", 2e-4)}
+NETS = {"resnet18": ("resnet18.a1_in1k", 4e-4), "efficientnet_b0": ("efficientnet_b0.ra_in1k", 2e-4)}
 
 
 def read(folder, seed):

@@ -85,7 +85,7 @@ def test_fine_tuning_keeps_the_statistics_and_trains_their_scales(trained, digit
     chex.assert_trees_all_equal(model.state, start.state)
     assert (model.params["batchnorm1"]["scale"] != start.params["batchnorm1"]["scale"]).all()
     drawn = timl.Model(start.net, *start.net.init(jax.random.key(0)), start.transform)
-    for first, options in ((start, {"freeze_statistics": False}), (drawn, {})):
+    for first, options in ((start, {"freeze_statistics": False}), (start, {"learning_rate": 0.01}), (drawn, {})):
         assert (fit(first, data, **options)[0].state["batchnorm1"]["mean"] != first.state["batchnorm1"]["mean"]).all()
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import PRNGKeyArray
 
 from timl_jax import _checks
@@ -128,7 +129,8 @@ def _moved(batch: Batch, move: Callable[[jax.Array, bool], jax.Array]) -> Batch:
 
     images, targets = batch
     targets = moved(targets, _checks.is_float(targets)) if batch.has_pictures else targets
-    return Batch(moved(images, True), targets, batch.meaning)
+    # XLA would otherwise sample the images again inside each of their uses.
+    return Batch(lax.optimization_barrier(moved(images, True)), targets, batch.meaning)
 
 
 def _centres(count: int) -> jax.Array:

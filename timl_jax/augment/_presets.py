@@ -6,5 +6,5 @@ from timl_jax.augment._step import Step, chain
 
 
 def photos() -> Step:
-    """Crop a little, mirror half of the images, and vary their colours. It suits scenes and objects, but not text."""
-    return chain(resized_crop((0.7, 1.0)), flip(), color(0.15, contrast=0.15, saturation=0.15))
+    """Vary the colours, mirror half of the images, and crop a little. It suits scenes and objects, but not text."""
+    return chain(color(0.1, contrast=0.1, saturation=0.1), flip(), resized_crop((0.85, 1.0)))

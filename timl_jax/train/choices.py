@@ -17,7 +17,7 @@ from timl_jax.model.objective import Objective
 from timl_jax.net.net import Net
 from timl_jax.train.batches import Feed, Source
 from timl_jax.train.optimizer import Rates, default_optimizer
-from timl_jax.train.recipe import Recipe, is_trained, usual_batch_size
+from timl_jax.train.recipe import Recipe, is_trained, tuning_rate, usual_batch_size
 from timl_jax.train.step import TrainStep
 
 
@@ -42,14 +42,22 @@ class Choices:
 
     def source(self, train: Dataset | Iterable[Any], start: Net | Model, resumed: int | None) -> Source:
         """Cut the data into batches: by default as in the run that is `resumed`, if there is one."""
-        tuning = self.optimizer is None and self.freeze_statistics is not False and is_trained(start)
+        tuning = self.optimizer is None and self._freezes(start)
         return Source(train, self.batch_size, lambda data: resumed or usual_batch_size(data, tuning=tuning))
 
     def recipe(self, model: Model, objective: Objective, feed: Feed, transform: Transform, epochs: int) -> Recipe:
         """Choose the rest, for a run that starts now."""
         if self.optimizer is None:
-            return Recipe.choose(model, objective, feed, transform, epochs, self.freeze_statistics is not False)
+            return Recipe.choose(model, objective, feed, transform, epochs, self._freezes(model))
         return Recipe.plain(model, objective, feed)
+
+    def _freezes(self, start: Net | Model) -> bool:
+        """Tell whether this is fine-tuning with frozen statistics, which a high rate soon leaves behind."""
+        if not isinstance(start, Model) or not is_trained(start):
+            return False
+        if self.freeze_statistics is not None:
+            return bool(self.freeze_statistics)
+        return self.learning_rate is None or self.learning_rate <= 2 * tuning_rate(start)
 
     def rates(self, recipe: Recipe, net: Net, steps: int) -> Rates | None:
         """Give the default optimiser's settings, if it is the one that runs."""

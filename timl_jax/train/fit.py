@@ -85,7 +85,7 @@ def fit(
         top_n: the N of the top-N accuracy in the history.
         freeze: names or shell patterns of layers whose weights and running statistics stay as they are.
         freeze_statistics: whether batch normalisation keeps and uses its running statistics, while its parameters
-            learn. By default it does in fine-tuning.
+            learn. By default it does in fine-tuning, unless `learning_rate` is over twice the default.
         compute_dtype: `jnp.bfloat16` computes in that dtype, with float32 weights.
         keep_best: return the epoch with the best validation mean IoU, or else accuracy, or else loss; not the last.
         patience: stop after this many epochs that beat no earlier one, and return the best.

@@ -20,8 +20,8 @@ from timl_jax.train.start import can_fit_head
 from timl_jax.train.units import Units
 
 _HEAD_RATE, _FITTED_HEAD_RATE = 5e-3, 1e-3
-# The peak rate in fine-tuning, over the size of the smaller kernels. A net of fewer than `_DEEP` bears more.
-_TUNING_SHARE, _DEEP = 4e-3, 16
+# The peak rate in fine-tuning: a share of the smaller kernels' size, and its limit. Under `_DEEP` kernels bear more.
+_TUNING_SHARE, _TUNING_RATE, _DEEP = 4e-3, 4e-4, 16
 _SMOOTHING = 0.1
 _EPOCHS_TO_SHIFT = 10
 _MASK_PIXELS = 2**21
@@ -57,9 +57,9 @@ class Recipe:
 
     @classmethod
     def choose(
-        cls, model: Model, objective: Objective, feed: Feed, transform: Transform, epochs: int, may_freeze: bool
+        cls, model: Model, objective: Objective, feed: Feed, transform: Transform, epochs: int, freezes: bool
     ) -> "Recipe":
-        """Choose for the default optimiser. `may_freeze` is false if batch statistics were asked for."""
+        """Choose for the default optimiser. `freezes` says whether the running statistics stay as they are."""
         task, net, tuning = objective.heads(feed.data.labels).task, model.net, is_trained(model)
         by_cross_entropy = task.name == "classification" and objective.cost in (None, "cross_entropy")
         common = dataclasses.replace(
@@ -71,17 +71,16 @@ class Recipe:
             shifts=(tuning or epochs >= _EPOCHS_TO_SHIFT) and _may_shift(task, feed, transform),
         )
         if not tuning:
-            return dataclasses.replace(
-                common, orthogonal=_orthogonal(net, feed.source.batch_size) if task.has_classes else ()
-            )
+            orthogonal = _orthogonal(net, feed.source.batch_size) if task.has_classes else ()
+            return dataclasses.replace(common, orthogonal=orthogonal)
         # Batch statistics would change the features that the head was fitted to.
-        fits_head = may_freeze and common.clears_head and can_fit_head(model, objective.logits(feed.data.labels))
+        fits_head = freezes and common.clears_head and can_fit_head(model, objective.logits(feed.data.labels))
         return dataclasses.replace(
             common,
-            learning_rate=_tuning_rate(model),
+            learning_rate=tuning_rate(model),
             head=last_weighted(net),
             head_rate=_FITTED_HEAD_RATE if fits_head else _HEAD_RATE,
-            freeze_statistics=may_freeze,
+            freeze_statistics=freezes,
             fits_head=fits_head,
         )
 
@@ -120,9 +119,9 @@ def last_weighted(net: Net) -> str | None:
     return next((layer.name for layer in net.layers[::-1] if layer.name in net.weight_shapes[0]), None)
 
 
-def is_trained(model: Net | Model) -> bool:
+def is_trained(model: Model) -> bool:
     """Tell a trained model from a net, or from weights as they were drawn, whose biases and statistics are constant."""
-    if not isinstance(model, Model) or model.params is None:
+    if model.params is None:
         return False
     if norms := [layer.name for layer in model.net.layers if isinstance(layer, BatchNorm)]:
         return any(np.any(model.weights[1][name]["mean"]) for name in norms)
@@ -144,9 +143,8 @@ def _orthogonal(net: Net, batch_size: int) -> tuple[str, ...]:
     for layer in net.layers:
         if isinstance(layer, Conv) and layer.name != last_weighted(net):
             shape = net.weight_shapes[0][layer.name]["weight"].shape
-            if shape[1] > 1 and orthogonalizing_work(shape) < batch_size * layer.multiply_adds(
-                *net.input_shapes(layer)
-            ):
+            product = batch_size * layer.multiply_adds(*net.input_shapes(layer))
+            if shape[1] > 1 and orthogonalizing_work(shape) < product:
                 names.append(layer.name)
     return tuple(names)
 
@@ -159,9 +157,9 @@ def _may_shift(task: _tasks.Task, feed: Feed, transform: Transform) -> bool:
     return min(size) >= 16 and (targets.ndim < 3 or targets.shape[-2:] == size)
 
 
-def _tuning_rate(model: Model) -> float:
+def tuning_rate(model: Model) -> float:
     """AdamW's steps have one size, but trained kernels are of any: normalisation hides their scale."""
     kernels = [leaf for leaf in jax.tree.leaves(model.params) if np.ndim(leaf) > 1 and leaf.size] or [np.ones(1)]
     size = np.quantile([np.sqrt(np.square(np.asarray(kernel, np.float32)).mean()) for kernel in kernels], 0.1)
-    rate = _TUNING_SHARE * max(_DEEP / len(kernels), 1) * np.nan_to_num(size)
+    rate = min(_TUNING_SHARE * np.nan_to_num(size), _TUNING_RATE) * max(_DEEP / len(kernels), 1)
     return float(f"{np.clip(rate, 1e-6, _FITTED_HEAD_RATE):.0e}")  # one digit, so that like models share a compilation

@@ -72,9 +72,8 @@ class TrainStep:
         transform_key, net_key = jax.random.split(key)
         real = jnp.ones(len(images), bool) if mask is None else jnp.asarray(mask)
         if self.augment is not None:
-            objective = dataclasses.replace(
-                objective, task=objective.heads(targets).task.name
-            )  # before labels are mixed
+            # Mixed labels would suggest another task.
+            objective = dataclasses.replace(objective, task=objective.heads(targets).task.name)
             images, targets = self.augmented(jax.random.fold_in(key, 2), images, targets, real)
         if self.transform is not None:
             keys = Context(seed=transform_key, axis_name=self.axis_name).keys(len(images))
