@@ -16,7 +16,7 @@ sys.modules["torchvision._meta_registrations"] = types.ModuleType("_meta_registr
 import timm  # noqa: E402
 
 SIZE, EPOCHS, BATCH = 128, 4, 16
-NETS = {"resnet18": ("resnet18.a1_in1k", 4e-4), "efficientnet_b0": ("efficientnet_b0.ra_in1k", 2e-4)}
+NETS = {"resnet18": ("resnet18.a1_in1k", 6e-4), "efficientnet_b0": ("efficientnet_b0.ra_in1k", 2e-4)}
 
 
 def read(folder, seed):
@@ -40,7 +40,7 @@ def fit_head(net, images, labels):
     def loss():
         solver.zero_grad()
         value = functional.cross_entropy(head(x), labels, label_smoothing=0.1)
-        (value := value + 0.05 * x.shape[1] / len(x) * head.weight.square().sum()).backward()
+        (value := value + 0.25 * x.shape[1] / len(x) * head.weight.square().sum()).backward()
         return value
 
     solver.step(loss)

@@ -1,5 +1,3 @@
-import functools
-
 import jax
 import numpy as np
 import onnx
@@ -14,7 +12,6 @@ from tests.nets import busy_weights
 from timl_jax import layers as L
 from timl_jax.data import Transform
 from timl_jax.interop import export_onnx, load_onnx
-from timl_jax.train import defaults
 
 X = 2 * normal(3, 4, 6, 8)
 CONV = {"w": (4, 4, 3, 3), "b": (4,)}
@@ -226,20 +223,6 @@ def test_an_imported_classifier_preprocesses_trains_and_saves(path, tmp_path, di
     tuned, _ = timl.fit(model.with_classes(digits.train.class_names), digits.train, epochs=4, progress=False)
     timl.save(tmp_path / "tuned.timl", tuned)
     assert timl.load(tmp_path / "tuned.timl").evaluate(digits.test).accuracy > 0.9
-
-
-def test_a_deep_net_whose_normalisation_was_folded_fine_tunes_gently_and_resumes_at_its_own_rate(monkeypatch, tmp_path):
-    def rate(*block):
-        net = timl.Net((1, 2, 2), [*block * 10, L.Dense(2)])
-        return defaults.Recipe.choose(timl.Model(net, *busy_weights(net)), None, 1).learning_rate
-
-    assert (rate(L.Conv(2, 1), L.Relu()), rate(L.Conv(2, 1), L.Conv(2, 1), L.LayerNorm())) == (3e-5, 5e-4)
-    net, data = timl.Net((1, 2, 2), [L.Conv(2, 1), L.Dense(2)]), timl.data.Dataset(normal(8, 1, 2, 2), [0, 1] * 4)
-    fit = functools.partial(timl.fit, timl.Model(net, *busy_weights(net)), data, epochs=2, progress=False)
-    whole, _ = fit()
-    fit(checkpoint=tmp_path / "run", callback=lambda *_: True)
-    monkeypatch.setattr(defaults, "_DEEP", 1)
-    assert_close(fit(checkpoint=tmp_path / "run", resume=True)[0].params, whole.params, 0)
 
 
 @pytest.mark.parametrize("name", ["mobilenet_v3_small", "unet"])

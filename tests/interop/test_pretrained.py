@@ -51,21 +51,9 @@ def test_a_local_folder_gives_weights_preprocessing_and_names(folder, weights):
 
 
 def test_grey_data_fine_tunes_a_colour_net(folder, cli, tmp_path):
-    result = cli(
-        "train",
-        "digits",
-        "--pretrained",
-        folder,
-        "--size",
-        8,
-        "--epochs",
-        1,
-        "--freeze",
-        "*[0-9]",
-        "--out",
-        tmp_path / "a",
-    )
-    assert cli("eval", tmp_path / "a", "digits")["loss"] == result["loss"] < result["history"]["loss"][0]
+    options = "--size", 8, "--epochs", 1, "--freeze", "*[0-9]", "--out", tmp_path / "a"
+    result = cli("train", "digits", "--pretrained", folder, *options)
+    assert cli("eval", tmp_path / "a", "digits")["loss"] == result["loss"] and result["accuracy"] > 0.85
     with refuses(r"images.repeat\(3, axis=1\)"):
         timl.load(tmp_path / "a").predict(np.zeros((2, 1, 8, 8), np.uint8))
 

@@ -66,6 +66,12 @@ def test_checkpoints_resume_and_still_refuse_another_run(numbers, tmp_path):
     assert timl.fit(NET, numbers, **options)[1].loss == pytest.approx(RESULTS["numbers"], rel=1e-4)
 
 
+def test_a_fine_tuning_resumes_with_the_defaults_that_it_began_with(digits, tmp_path):
+    options = {"checkpoint": shutil.copy(OLD / "tuning.checkpoint", tmp_path), "resume": True, "progress": False}
+    _, history = timl.fit(timl.load(OLD / "state.timl"), digits.train[:300], epochs=3, freeze="conv1", **options)
+    assert history.loss == pytest.approx(RESULTS["tuning"], rel=1e-4)
+
+
 def test_the_held_out_part_is_known_in_the_same_folder_and_never_guessed(cli, digits, tmp_path):
     folder, old, new = write_folder(tmp_path / "set", digits.train[:100]), OLD / "held_out.timl", tmp_path / "new.timl"
     result = cli("eval", old, folder)

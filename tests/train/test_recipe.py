@@ -16,6 +16,7 @@ from timl_jax import layers as L
 from timl_jax.data import Dataset, Transform
 from timl_jax.model.file import ModelFile
 from timl_jax.train.optimizer import orthogonalized
+from timl_jax.train.recipe import tuning_rate
 from timl_jax.train.stopping import Stopping
 
 LINEAR = timl.Net((1, 8, 8), [L.Dense(10)])
@@ -53,7 +54,7 @@ def test_a_new_head_starts_as_the_best_on_the_frozen_features(trained, digits):
     model, _ = fit(start, data, epochs=1, learning_rate=0, label_smoothing=0)
     x = np.asarray(start.net.activations(*start.weights, start.transform(data.images))["maxpool1"]).reshape(300, -1)
     x = (x - x.mean(0)) / (x - x.mean(0)).std()
-    best = LogisticRegression(C=1 / (0.1 * x.shape[1]), tol=1e-8, max_iter=1000).fit(x.astype(float), data.labels)
+    best = LogisticRegression(C=1 / (0.5 * x.shape[1]), tol=1e-8, max_iter=1000).fit(x.astype(float), data.labels)
     assert_close(model.predict(data), softmax(best.decision_function(x), 1), 5e-3)
     chex.assert_trees_all_equal(fit(model, data[:100], epochs=1, learning_rate=0)[0].weights, model.weights)
 
@@ -77,6 +78,15 @@ def test_the_best_epoch_goes_by_accuracy_if_the_first_have_no_iou():
     history = timl.History(loss=[1.0], validation_accuracy=[0.9], best_epoch=1)
     history.record(loss=1.0, validation_accuracy=0.1, validation_mean_iou=0.05)
     assert len(history.validation_mean_iou) == 2 and not Stopping(5, [], True, None, None).last_is_best(history)
+
+
+def test_the_rate_of_fine_tuning_follows_the_size_of_the_kernels():
+    def rate(size, depth):
+        net = timl.Net((1, 1, 1), [L.Conv(1, 1, bias=False)] * depth)
+        return tuning_rate(timl.Model(net, {layer.name: {"weight": np.full((1,) * 4, size)} for layer in net.layers}))
+
+    # Folding a normalisation into its kernel, as exporters do, makes that about this small.
+    assert [rate(0.02, 20), rate(0.05, 20), rate(0.5, 20), rate(0.05, 4)] == [8e-5, 2e-4, 6e-4, 8e-4]
 
 
 def test_fine_tuning_keeps_the_statistics_and_trains_their_scales(trained, digits):

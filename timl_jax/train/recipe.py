@@ -21,7 +21,7 @@ from timl_jax.train.units import Units
 
 _HEAD_RATE, _FITTED_HEAD_RATE = 5e-3, 1e-3
 # The peak rate in fine-tuning: a share of the smaller kernels' size, and its limit. Under `_DEEP` kernels bear more.
-_TUNING_SHARE, _TUNING_RATE, _DEEP = 4e-3, 4e-4, 16
+_TUNING_SHARE, _TUNING_RATE, _DEEP = 4e-3, 6e-4, 16
 _SMOOTHING = 0.1
 _EPOCHS_TO_SHIFT = 10
 _MASK_PIXELS = 2**21

@@ -24,8 +24,9 @@ from timl_jax.train.step import TrainStep
 from timl_jax.train.units import output_layer
 
 _EXAMPLES, _EXAMPLES_A_CLASS, _FEATURE_VALUES = 2048, 8, 2**26
-# The penalty is on the squared weights of standardised features, for each feature.
-_ITERATIONS, _PENALTY = 100, 0.05
+# The penalty is on the squared weights of standardised features, for each feature. It is stronger than a head alone
+# would want: one that has learned the examples by heart leaves the other layers nothing to learn from.
+_ITERATIONS, _PENALTY = 100, 0.25
 _WIDE = 1024
 
 _create_state = jax.jit(TrainState.create, static_argnums=2)
