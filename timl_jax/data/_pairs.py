@@ -28,12 +28,11 @@ def paired_folders(root: Path, depth: int = _DEPTH) -> Folders:
     roles = {folder: _role(folder.name) for folder in folders_in(root)}
     found: Folders = {}
     for masks, (split, words) in roles.items():
-        beside = [
-            each
-            for each, (own, name) in roles.items()
-            if own == split and (_IMAGES.fullmatch(name) or (own and not name))
-        ]
-        if not (beside and _MASKS.fullmatch(words) and list_images(masks, recursive=True)):  # labels may be text
+        if not _MASKS.fullmatch(words):
+            continue
+        peers = {each: name for each, (own, name) in roles.items() if own == split}
+        beside = [each for each, name in peers.items() if _IMAGES.fullmatch(name) or (split and not name)]
+        if not (beside and list_images(masks, recursive=True)):  # labels may be text
             continue
         if len(beside) > 1 or (split or "train") in found:
             names = listing([each.name for each in roles])
