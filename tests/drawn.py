@@ -11,7 +11,7 @@ def scene(rng, size, kinds):
     height, width = size
     image = Image.fromarray(rng.integers(60, 140, (height, width, 3), np.uint8))
     mask, unit, radius = Image.new("L", image.size), min(size), 0
-    for _ in range(height * width * 6 // unit**2):  # strokes of any colour, so that colour alone tells nothing
+    for _ in range(height * width * 6 // unit**2):  # strokes of any colour, the shapes' own among them
         ends = rng.uniform(0, [width, height, width, height]).tolist()
         ImageDraw.Draw(image).line(ends, tuple(rng.integers(0, 256, 3).tolist()))
     for kind in kinds:
