@@ -79,8 +79,8 @@ def _fitted(model: Model, head: Any, step: TrainStep, feed: Feed) -> Arrays:
             targets.append(np.asarray(part.labels))
         labels = jnp.asarray(np.concatenate(targets))
         labels = labels if step.units is None else step.units.standardised(labels)
-        weight, bias = _solve(step.objective, step.label_smoothing, np.concatenate(features), labels)
-        return jax.device_get({"weight": weight.reshape(kernel), "bias": bias})
+        weight, bias = _solve(step.objective, step.label_smoothing, head.bias, np.concatenate(features), labels)
+        return jax.device_get({"weight": weight.reshape(kernel)} | ({"bias": bias} if head.bias else {}))
 
 
 def _features(source: str, model: Model, images: jax.Array, count: jax.Array) -> jax.Array:
@@ -89,15 +89,17 @@ def _features(source: str, model: Model, images: jax.Array, count: jax.Array) ->
     return x.reshape(len(x), -1)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _solve(objective: Objective, smoothing: float, features: jax.Array, targets: jax.Array) -> tuple[jax.Array, ...]:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _solve(
+    objective: Objective, smoothing: float, has_bias: bool, features: jax.Array, targets: jax.Array
+) -> tuple[jax.Array, ...]:
     """Minimise the cost of a linear layer by L-BFGS, with a penalty on the weights that fades as examples are added."""
-    mean = features.mean(0, keepdims=True)
+    mean = features.mean(0, keepdims=True) * has_bias
     spread = jnp.maximum(jnp.sqrt(jnp.square(features - mean).mean()), 1e-20)
     x, shape = (features - mean) / spread, objective.net.output_shape
 
     def loss(params: tuple[jax.Array, jax.Array]) -> jax.Array:
-        scores = jnp.matmul(x, params[0].T, precision="highest") + params[1][None]
+        scores = jnp.matmul(x, params[0].T, precision="highest") + params[1][None] * has_bias
         costs, weights = objective.costs(scores.reshape(-1, *shape), targets, jnp.ones(len(x), bool), smoothing)
         return (costs.sum() + _PENALTY * x.shape[1] * jnp.square(params[0]).sum()) / jnp.maximum(weights.sum(), 1e-20)
 
