@@ -8,7 +8,6 @@ import numpy as np
 import optax
 import pytest
 from scipy.special import softmax
-from sklearn.linear_model import LogisticRegression
 
 import timl_jax as timl
 from tests.helpers import assert_close, normal, refuses, tiny_net
@@ -54,8 +53,11 @@ def test_a_new_head_starts_as_the_best_on_the_frozen_features(trained, digits):
     model, _ = fit(start, data, epochs=1, learning_rate=0, label_smoothing=0)
     x = np.asarray(start.net.activations(*start.weights, start.transform(data.images))["maxpool1"]).reshape(300, -1)
     x = (x - x.mean(0)) / (x - x.mean(0)).std()
-    best = LogisticRegression(C=1 / (0.5 * x.shape[1]), tol=1e-8, max_iter=1000).fit(x.astype(float), data.labels)
-    assert_close(model.predict(data), softmax(best.decision_function(x), 1), 5e-3)
+    weight, bias = np.zeros((x.shape[1], 3)), np.zeros((1, 3))
+    for _ in range(5000):  # plain gradient descent, in float64
+        error = softmax(x @ weight + bias, 1) - np.eye(3)[data.labels]
+        weight, bias = weight - (x.T @ error + 0.5 * x.shape[1] * weight) / 3000, bias - error.sum(0) / 3000
+    assert_close(model.predict(data), softmax(x @ weight + bias, 1), 5e-3)
     chex.assert_trees_all_equal(fit(model, data[:100], epochs=1, learning_rate=0)[0].weights, model.weights)
 
 
