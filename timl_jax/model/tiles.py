@@ -47,10 +47,10 @@ def predict(model: Predictor, images: Any, batch_size: int | None, *, scaled: bo
     # A net sees least around the edge of a tile, so that counts least.
     weight = np.outer(*(np.minimum(np.arange(side) + 1, side - np.arange(side)) for side in tile)).astype(np.float32)
     sums = {head: np.zeros((len(images), model.net.shapes[head][0], *size), np.float32) for head in _heads(model)}
-    cover = np.zeros(size, np.float32)
+    cover, transform = np.zeros(size, np.float32), _for_tiles(model.transform)
     for top, left in itertools.product(*map(_starts, size, tile)):
         place = ..., slice(top, top + tile[0]), slice(left, left + tile[1])
-        parts = over_batches(_predict, _for_tiles(model.transform), model, [images[place]], batch_size)
+        parts = over_batches(_predict, transform, model, [images[place]], batch_size)
         for head, total in sums.items():
             total[place] += np.concatenate([part[head] for part in parts])[: len(images)] * weight
         cover[place] += weight
