@@ -14,6 +14,7 @@ parser.add_argument(
     "--only", nargs="+", default=[""], metavar="TEXT", help="run the rows whose names hold any of these"
 )
 parser.add_argument("--seed", type=int, default=0, help="for the nets and shapes that are drawn at random")
+parser.add_argument("--batches", type=int, nargs="+", default=[1, 32, 256], metavar="SIZE", help="of inference")
 parser.add_argument("--compile", action="store_true", help="also time torch.compile, which takes a minute a net")
 parser.add_argument("--bfloat16", action="store_true", help="train with every contender computing in bfloat16")
 options = parser.parse_args()

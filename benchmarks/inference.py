@@ -7,33 +7,37 @@ from pathlib import Path
 import jax
 import numpy as np
 import onnxruntime
+import openvino
 import torch
 
 import timl_jax as timl
 from benchmarks import nets, pytorch
 from benchmarks.timing import Report, race
 
-PEERS = ["fastest peer", "ONNX Runtime", "PyTorch", "plain JAX"]
+PEERS = ["fastest peer", "ONNX Runtime", "OpenVINO", "PyTorch", "plain JAX"]
 
 
-def runners(model, options):
+def runners(model, options, with_plain=True):
     """Give each contender as a function of NCHW pixels, which does any change of layout before it is timed."""
     with tempfile.TemporaryDirectory() as folder:
-        timl.interop.export_onnx(model, path := Path(folder, "model.onnx"))
+        timl.interop.export_onnx(model, path := Path(folder, "model.onnx"), opset=20)
         settings = onnxruntime.SessionOptions()
         settings.add_session_config_entry("session.force_spinning_stop", "1")  # or it slows the next contender
         session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+        graph = (core := openvino.Core()).read_model(path.read_bytes())
     modules, weights = pytorch.ways(model, options), nets.plain_weights(model)
     plain = jax.jit(lambda *arguments: jax.nn.softmax(nets.plain_apply(model.net, *arguments)[0]))
 
     def on(images):
         last, floats = np.ascontiguousarray(images.transpose(0, 2, 3, 1)), images.astype("f")
-        contenders = {
-            "ours": functools.partial(model.predict, images),
-            "plain JAX": lambda: np.asarray(plain(*weights, last)),
-        }
+        contenders = {"ours": functools.partial(model.predict, images)}
+        if with_plain:
+            contenders["plain JAX"] = lambda: np.asarray(plain(*weights, last))
         if not pytorch.GPU:
+            graph.reshape(list(images.shape))
+            request = core.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}).create_infer_request()
             contenders["ONNX Runtime"] = lambda: session.run(None, {"input": floats})[0]
+            contenders["OpenVINO"] = lambda: request.infer(floats, share_inputs=True)[0]
         for name, module in modules.items():
             contenders[name] = functools.partial(pytorch.predict, module.eval(), torch.tensor(images))
         return contenders
@@ -42,15 +46,18 @@ def runners(model, options):
 
 
 def main(options):
-    report = Report("net, batch", PEERS)
-    for name, net, _ in nets.chosen(options):
-        on = runners(nets.new_model(net), options)
-        for batch in (1, 32, 256):
+    reports = {batch: Report(f"net, batch {batch}", PEERS, ["behind, µs"], wait=True) for batch in options.batches}
+    for name, net, _ in nets.chosen(options, nets.TRAINING_BATCH | nets.MODERN_BATCH):
+        on = runners(nets.new_model(net), options, with_plain=name not in nets.MODERN_BATCH)
+        for batch, report in reports.items():
             contenders = on(nets.pixels(net, batch)[0])
             for contender in contenders.values() if batch == 1 else ():
-                nets.check_same(contenders["ours"](), contender())
+                # Drawn weights can give huge scores, whose probabilities magnify every rounding.
+                nets.check_same(*(np.log(each() + 1e-30) for each in (contenders["ours"], contender)))
             heavy = batch * sum(row[-1] for row in net.summary().rows) > 1e10 and not pytorch.GPU
-            times = race(contenders, rounds=3 if heavy else 5)
+            times = race(contenders, rounds=3 if heavy else 7)
             times |= {f"fastest peer/{way}": times[way] for way in times if way not in ("ours", "plain JAX")}
-            report.row(f"{name}, {batch}", times)
-    report.close()
+            behind = np.median(times["ours"]) - min(np.median(times[way]) for way in times if "fastest" in way)
+            report.row(name, times, f"{1e6 * behind:.0f}" if behind > 0 else "")
+    for report in reports.values():
+        report.close()

@@ -18,7 +18,7 @@ TRAINING_BATCH = {
     "resnet18": 16,
     "alexnet": 32,
 }
-# Plain JAX takes many seconds a step on their depthwise layers, so they are timed in training, beside PyTorch alone.
+# Plain JAX takes many seconds a step on their depthwise layers, so they are timed without it.
 MODERN_BATCH = {"mobilenet_v3_large": 16, "efficientnet_b0": 16, "convnext_tiny": 8, "unet": 8}
 
 

@@ -29,17 +29,27 @@ def race(contenders, rounds=7, sample=0.04):
 
 
 class Report:
-    """Prints a Markdown table: our median time, and the median and quartiles of each round's peer time over ours."""
+    """Prints a Markdown table: our median time, and the median and quartiles of each round's peer time over ours.
 
-    def __init__(self, subject, peers, extras=()):
+    With `wait`, it prints when it closes, so that several can be filled together.
+    """
+
+    def __init__(self, subject, peers, extras=(), wait=False):
+        self.waiting = [] if wait else None
         self.peers, self.ratios = peers, {peer: [] for peer in peers}
         self.width = len(header := [subject, "ours, ms", *peers, *extras])
-        print()
+        self.show("")
         self.line(header)
         self.line(["---"] * self.width)
 
     def line(self, cells):
-        print("| " + " | ".join([*cells, *[""] * (self.width - len(cells))]) + " |", flush=True)
+        self.show("| " + " | ".join([*cells, *[""] * (self.width - len(cells))]) + " |")
+
+    def show(self, text):
+        if self.waiting is None:
+            print(text, flush=True)
+        else:
+            self.waiting.append(text)
 
     def row(self, name, times, *extras):
         ours, cells = np.array(times["ours"]), []
@@ -58,3 +68,5 @@ class Report:
     def close(self):
         means = [f"**{np.exp(np.log(ratios).mean()):.2f}**" if ratios else "" for ratios in self.ratios.values()]
         self.line(["**geometric mean**", "", *means])
+        if self.waiting:
+            print(*self.waiting, sep="\n", flush=True)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from timl_jax._windows import Slide
+from timl_jax.kernels.conv.chain import Chain, Operands, Packed
 from timl_jax.kernels.conv.convolution import Convolution
 from timl_jax.kernels.kernel import Kernel, Span, Stage, Target, blocks, round_up
 from timl_jax.kernels.language import Code, Index, Pointer, Value, Variable, unravel
@@ -76,13 +77,33 @@ def applies(convolution: Convolution) -> bool:
 
 def kernel(convolution: Convolution, target: Target) -> Kernel:
     """Give the kernel for a convolution that it `applies` to."""
+    channels, strips, cycles = _cut(convolution, target)
+    stages, shared = (_weight_gradient if convolution.result == "w" else _weighted_sum)(convolution, channels, strips)
+    return Kernel(f"depthwise_{convolution.result}", *convolution.buffers, stages, cycles, shared)
+
+
+def packed(chain: Chain, target: Target) -> Packed:
+    """Give the kernel for a chain with no gate and no pooling."""
+    convolution = chain.convolution
+    channels, strips, cycles = _cut(convolution, target)
+
+    def body(code: Code, item: Index, scratch: Pointer, arrays: Operands) -> None:
+        for place, block, sums in _sums(convolution, channels, strips, item, arrays.x, arrays.weights, arrays.y):
+            residuals = channels.load(arrays.residual + place, block) if arrays.residual else [None] * len(sums)
+            finished = map(chain.finished, sums, channels.load(arrays.offset, block), residuals)
+            channels.store(arrays.y + place, block, list(finished))
+
+    stages, floats = [Stage((_items(convolution)[0],), body)], math.prod(convolution.shapes["w"])
+    return Packed(chain, chain.kernel("depthwise", floats, stages, cycles), lambda w: w.reshape(len(w), -1).T.ravel())
+
+
+def _cut(convolution: Convolution, target: Target) -> tuple[Channels, _Strips, float]:
+    """Choose the blocks of channels and the strips, and estimate the cycles."""
     cols, area, backward = convolution.windows.cols, math.prod(convolution.windows.window), convolution.result == "x"
     channels = Channels(convolution.channels, target.lanes, 2 if cols.window <= 3 else 1)
     size, most = cols.size if backward else cols.count, _SUMS // len(channels.offsets)
     strips = _Strips(cols, round_up(blocks(size, blocks(size, most)), cols.stride if backward else 1), backward)
-    stages, shared = (_weight_gradient if convolution.result == "w" else _weighted_sum)(convolution, channels, strips)
-    cycles = math.prod(convolution.shapes["y"]) * area / channels.width
-    return Kernel(f"depthwise_{convolution.result}", *convolution.buffers, stages, cycles, shared)
+    return channels, strips, math.prod(convolution.shapes["y"]) * area / channels.width
 
 
 def _pixel(images: Pointer, shape: tuple[int, ...], image: Index, row: Index, col: Index) -> Pointer:
@@ -110,10 +131,46 @@ def _new_rows(rows: Slide, row: Index, backward: bool) -> list[Index]:
     ]
 
 
-def _weighted_sum(convolution: Convolution, channels: Channels, strips: _Strips) -> tuple[list[Stage], int]:
+def _items(convolution: Convolution) -> tuple[int, int]:
+    """Count the items that make an image's result, and the rows of each."""
+    batch, height, width, count = convolution.shapes[convolution.result]
+    step = item_pixels(count * width)
+    return blocks(batch * height, step), step
+
+
+def _sums(
+    convolution: Convolution,
+    channels: Channels,
+    strips: _Strips,
+    item: Index,
+    images: Pointer,
+    weights: Pointer,
+    output: Pointer,
+) -> Iterator[tuple[Index, Index, list[Value]]]:
+    """Loop over an item's results: a pixel's place in the output, a block, and its sums. Weights are (tap, channel)."""
     (rows, cols), forward, count = convolution.windows, convolution.result == "y", channels.count
-    batch, height, width, _ = convolution.shapes[convolution.result]
-    area, step = rows.window * cols.window, item_pixels(count * width)
+    code, (batch, height, width, _) = images.address.code, convolution.shapes[convolution.result]
+    for line in code.range(*Span.of(item, _items(convolution)[1], batch * height)):
+        image, row = unravel(line, batch, height)
+        pixel = functools.partial(_pixel, images, convolution.shapes["x" if forward else "y"], image)
+        for own, read, columns, links in strips.each(code):
+            for block in code.range(channels.blocks):
+                totals = [[Variable(code.zeros()) for _ in channels.offsets] for _ in range(columns)]
+                for source in _new_rows(rows, row, strips.backward):
+                    _prefetch(channels, pixel(source, read), strips.step, block)
+                _prefetch(channels, output + ((line + 1) * width + own) * count, columns, block)
+                for tap, source in (under if forward else over)(code, rows, row):
+                    xs = _loader(channels, pixel(source, read), block)
+                    ws = _loader(channels, weights + tap * (cols.window * count), block)
+                    for link in links:
+                        for total, x, w in zip(totals[link.own], xs(link.read), ws(link.tap), strict=True):
+                            total.add(x * w)
+                for col, sums in enumerate(totals):
+                    yield (line * width + own + col) * count, block, [total.get() for total in sums]
+
+
+def _weighted_sum(convolution: Convolution, channels: Channels, strips: _Strips) -> tuple[list[Stage], int]:
+    forward, area, count = convolution.result == "y", math.prod(convolution.windows.window), channels.count
 
     def pack(code: Code, block: Index, scratch: Pointer, *buffers: Pointer) -> None:
         first = buffers[1 if forward else 0] + channels.start(block) * area
@@ -123,25 +180,10 @@ def _weighted_sum(convolution: Convolution, channels: Channels, strips: _Strips)
 
     def convolve(code: Code, item: Index, scratch: Pointer, *buffers: Pointer) -> None:
         images, output, weights = buffers[0 if forward else 1], *buffers[2:]
-        for line in code.range(*Span.of(item, step, batch * height)):
-            image, row = unravel(line, batch, height)
-            pixel = functools.partial(_pixel, images, convolution.shapes["x" if forward else "y"], image)
-            for own, read, columns, links in strips.each(code):
-                for block in code.range(channels.blocks):
-                    totals = [[Variable(code.zeros()) for _ in channels.offsets] for _ in range(columns)]
-                    for source in _new_rows(rows, row, strips.backward):
-                        _prefetch(channels, pixel(source, read), strips.step, block)
-                    _prefetch(channels, output + ((line + 1) * width + own) * count, columns, block)
-                    for tap, source in (under if forward else over)(code, rows, row):
-                        xs = _loader(channels, pixel(source, read), block)
-                        ws = _loader(channels, weights + tap * (cols.window * count), block)
-                        for link in links:
-                            for total, x, w in zip(totals[link.own], xs(link.read), ws(link.tap), strict=True):
-                                total.add(x * w)
-                    for col, sums in enumerate(totals):
-                        channels.store(output + (line * width + own + col) * count, block, [t.get() for t in sums])
+        for place, block, sums in _sums(convolution, channels, strips, item, images, weights, output):
+            channels.store(output + place, block, sums)
 
-    return [Stage((channels.blocks,), pack), Stage((blocks(batch * height, step),), convolve)], area * count
+    return [Stage((channels.blocks,), pack), Stage((_items(convolution)[0],), convolve)], area * count
 
 
 def _weight_gradient(convolution: Convolution, channels: Channels, strips: _Strips) -> tuple[list[Stage], int]:

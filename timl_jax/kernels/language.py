@@ -207,10 +207,11 @@ class Pointer:
         for lane in range(count):
             (self + lane * stride).store(vector.lane(lane))
 
-    def prefetch(self) -> None:
-        """Ask for this address's cache line. It need not be valid."""
+    def prefetch(self, level: int = 1) -> None:
+        """Ask for this address's line in a level of the cache. It need not be valid."""
         code = self.address.code
-        code.call("llvm.prefetch.p0", VOID, self.address, *(code.constant(n, Type("i32")) for n in (0, 3, 1)))
+        options = (code.constant(n, Type("i32")) for n in (0, 4 - level, 1))
+        code.call("llvm.prefetch.p0", VOID, self.address, *options)
 
     def _load(self, kind: Type) -> Value:
         return self.address.code.emit(kind, f"load {kind}, {self.address}, align 1")

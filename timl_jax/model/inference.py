@@ -1,9 +1,8 @@
 """Running a model over many examples: the size of a batch, and the threads."""
 
-import functools
 import math
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
@@ -14,11 +13,13 @@ from timl_jax import _checks
 from timl_jax.data import Transform
 from timl_jax.layers._contract import Arrays
 from timl_jax.model.heads import Heads
+from timl_jax.model.prepared import Job, prepared
 from timl_jax.net.net import Net
 
 # The values in a batch's largest feature map. On a CPU, they should stay in the cache.
 _CPU_VALUES, _ACCELERATOR_VALUES = 2**19, 2**26
 # Whole batches keep the cores busier than XLA's threads do within one, and overlap reading with computing.
+_WDIV = 1
 _POOL = ThreadPoolExecutor(min((os.cpu_count() or 1) + 1, 8), "timl")
 
 
@@ -49,47 +50,41 @@ class Predictor(Protocol):
     def output_names(self) -> Sequence[str]:
         """The name of each output."""
 
-    def apply(self, x: Any) -> Any:
-        """Run the net."""
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled(fn: Callable[..., Any], options: Hashable, *arguments: Any) -> Any:
-    return fn(options, *arguments)
-
 
 def _batch_size(model: Predictor) -> int:
     leaves = jax.tree.leaves(model.weights)
     placed = next((leaf for leaf in leaves if isinstance(leaf, jax.Array)), None)
     platform = jax.default_backend() if placed is None else next(iter(placed.devices())).platform
-    # Each batch transforms all the weights, so many weights call for larger batches.
-    values = max(_CPU_VALUES, sum(leaf.size for leaf in leaves)) if platform == "cpu" else _ACCELERATOR_VALUES
+    # Each batch reads all the weights, so many weights call for larger batches.
+    values = max(_CPU_VALUES, sum(leaf.size for leaf in leaves) // _WDIV) if platform == "cpu" else _ACCELERATOR_VALUES
     largest = max(map(math.prod, model.net.shapes.values()))
     return 2 ** min(max((values // largest).bit_length() - 1, 0), 10)
 
 
-def over_batches(
-    fn: Callable[..., Any], options: Hashable, model: Predictor, arrays: Sequence[Any], batch_size: int | None
-) -> list[Any]:
-    """Compile `fn(options, model, *batch, count)`, and give its NumPy results for each batch of some arrays.
+def over_batches(job: Job, model: Predictor, arrays: Sequence[Any], batch_size: int | None) -> list[Any]:
+    """Give a job's results, in NumPy, for each batch of some arrays.
 
-    A batch is `count` examples and then padding, up to a power of two so that few sizes are compiled.
+    A batch is filled up to a power of two, so that few sizes are compiled.
     """
     total = len(arrays[0])
     if batch_size is None:
         batch_size = _batch_size(model) if total > 1 else 1
     size = min(_checks.integer("batch_size", batch_size), 2 ** max(total - 1, 0).bit_length())
-    wide, device = jax.enable_x64.value, jax.default_device.value
+    program, weights = prepared(job, model, model.weights, size)
 
     def run(start: int) -> Any:
         batch = [padded(array[start : start + size], size) for array in arrays]
-        return jax.tree.map(np.asarray, _compiled(fn, options, model, *batch, min(total - start, size)))
+        return jax.tree.map(np.asarray, program(weights, *batch, min(total - start, size)))
+
+    if total <= size:
+        return [run(0)]
+    wide, device = jax.enable_x64.value, jax.default_device.value
 
     def in_thread(start: int) -> Any:
         with jax.enable_x64(wide), jax.default_device(device):
             return run(start)
 
-    return [run(0)] if total <= size else list(_POOL.map(in_thread, range(0, total, size)))
+    return list(_POOL.map(in_thread, range(0, total, size)))
 
 
 def padded(batch: np.ndarray, size: int) -> np.ndarray:

@@ -9,10 +9,13 @@ import jax
 import numpy as np
 
 from timl_jax._errors import FileError
+from timl_jax.data import Transform
 from timl_jax.data._images import ImageSource, describe_image
 from timl_jax.model import tiles
+from timl_jax.model.heads import Heads
 from timl_jax.model.image_files import ImageFiles
 from timl_jax.model.inference import Predictor, over_batches
+from timl_jax.model.prepared import Forward, Job
 
 
 def predict_arrays(model: Predictor, images: Any, batch_size: int | None) -> Any:
@@ -20,12 +23,12 @@ def predict_arrays(model: Predictor, images: Any, batch_size: int | None) -> Any
     size = images.shape[2:] if hasattr(images, "shape") else model.raw_shape[1:]
     if size != model.raw_shape[1:] and tiles.gives_maps(model):
         return tiles.at_size(tiles.predict(model, images, batch_size), size)
-    parts = over_batches(_predict, None, model, [images], batch_size)
+    parts = over_batches(Job(_predict, (model.transform, model.heads), model.net), model, [images], batch_size)
     return jax.tree.map(lambda *each: np.concatenate(each)[: len(images)], *parts)
 
 
-def _predict(_: None, model: Predictor, images: jax.Array, count: jax.Array) -> Any:
-    return model.heads.predictions(model.apply(model.transform(images)))
+def _predict(transform: Transform, heads: Heads, forward: Forward, images: jax.Array, count: jax.Array) -> Any:
+    return heads.predictions(forward(transform(images)))
 
 
 def predict_files(

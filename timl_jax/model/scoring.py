@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from timl_jax.data import Dataset
+from timl_jax.data import Dataset, Transform
 from timl_jax.model.evaluation import Evaluation
 from timl_jax.model.inference import Predictor, over_batches
 from timl_jax.model.objective import Objective, Totals
+from timl_jax.model.prepared import Forward, Job
 
 
 class _Examples(NamedTuple):
@@ -28,8 +29,8 @@ def evaluate_checked(
     """Score a model on one or more sets that `Model.checked_data` gave."""
     totals, found = [], []
     for data in parts:
-        left = len(data)
-        for sums, examples in over_batches(_scored, objective, model, [data.images, data.labels], batch_size):
+        left, job = len(data), Job(_scored, (objective, model.transform), objective.logits(data.labels))
+        for sums, examples in over_batches(job, model, [data.images, data.labels], batch_size):
             totals.append(sums)
             found.append(_Examples(*(None if each is None else each[:left] for each in examples)))
             left -= len(examples.losses)
@@ -54,10 +55,12 @@ def evaluate_checked(
     )
 
 
-def _scored(objective: Objective, model: Predictor, images: Any, targets: Any, count: Any) -> tuple[Totals, _Examples]:
+def _scored(
+    objective: Objective, transform: Transform, forward: Forward, images: Any, targets: Any, count: Any
+) -> tuple[Totals, _Examples]:
     """Score a batch. The targets that come back are those after any crop."""
-    x, targets = model.transform.with_targets(images, targets, task=objective.task)
-    logits, real = objective.logits(targets).apply(*model.weights, x)[0], jnp.arange(len(x)) < count
+    x, targets = transform.with_targets(images, targets, task=objective.task)
+    logits, real = forward(x), jnp.arange(len(x)) < count
     costs, weights = objective.costs(logits, targets, real)
     examples = _Examples(costs / jnp.where(weights > 0, weights, 1))
     if (pair := objective.classes(logits, targets)) is not None:

@@ -17,7 +17,10 @@ from timl_jax._errors import ArgumentError
 from timl_jax.data import Transform
 from timl_jax.data._framing import Framing
 from timl_jax.data._images import MAX_PIXELS
+from timl_jax.model.heads import Heads
 from timl_jax.model.inference import Predictor, over_batches
+from timl_jax.model.prepared import Forward, Job
+from timl_jax.net.net import Net
 
 
 def gives_maps(model: Predictor) -> bool:
@@ -46,11 +49,11 @@ def predict(model: Predictor, images: Any, batch_size: int | None, *, scaled: bo
     tile, size = model.net.input_shape[1:], images.shape[2:]
     # A net sees least around the edge of a tile, so that counts least.
     weight = np.outer(*(np.minimum(np.arange(side) + 1, side - np.arange(side)) for side in tile)).astype(np.float32)
-    sums = {head: np.zeros((len(images), model.net.shapes[head][0], *size), np.float32) for head in _heads(model)}
-    cover, transform = np.zeros(size, np.float32), _for_tiles(model.transform)
+    sums = {head: np.zeros((len(images), model.net.shapes[head][0], *size), np.float32) for head in _heads(model.net)}
+    cover, job = np.zeros(size, np.float32), Job(_predict, (_for_tiles(model.transform), model.heads), model.net)
     for top, left in itertools.product(*map(_starts, size, tile)):
         place = ..., slice(top, top + tile[0]), slice(left, left + tile[1])
-        parts = over_batches(_predict, transform, model, [images[place]], batch_size)
+        parts = over_batches(job, model, [images[place]], batch_size)
         for head, total in sums.items():
             total[place] += np.concatenate([part[head] for part in parts])[: len(images)] * weight
         cover[place] += weight
@@ -58,8 +61,8 @@ def predict(model: Predictor, images: Any, batch_size: int | None, *, scaled: bo
     return maps if len(model.net.heads) > 1 else maps[model.net.heads[0]]
 
 
-def _heads(model: Predictor) -> list[str]:
-    return [head for head in model.net.heads if len(model.net.shapes[head]) == 3]
+def _heads(net: Net) -> list[str]:
+    return [head for head in net.heads if len(net.shapes[head]) == 3]
 
 
 def _starts(length: int, tile: int) -> list[int]:
@@ -75,12 +78,12 @@ def _for_tiles(transform: Transform) -> Transform:
     return Transform(mean=mean, scale=transform.scale, bgr=transform.bgr, mirror=transform.mirror)
 
 
-def _predict(transform: Transform, model: Predictor, tiles: jax.Array, count: jax.Array) -> dict[str, jax.Array]:
-    outputs = model.heads.by_name(model.heads.predictions(model.apply(transform(tiles))))
+def _predict(transform: Transform, heads: Heads, forward: Forward, tiles: jax.Array, count: jax.Array) -> Any:
+    outputs = heads.by_name(heads.predictions(forward(transform(tiles))))
     order = -1 if transform.mirror == "always" else 1
     return {
         head: jax.image.resize(outputs[head], (*outputs[head].shape[:2], *tiles.shape[2:]), "linear")[..., ::order]
-        for head in _heads(model)
+        for head in _heads(heads.net)
     }
 
 

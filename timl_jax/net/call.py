@@ -15,6 +15,7 @@ from timl_jax._errors import ArgumentError, cure
 from timl_jax.layers import Context
 from timl_jax.layers._contract import Arrays
 from timl_jax.net import graph
+from timl_jax.net.lowering import lower
 from timl_jax.net.run import run
 
 
@@ -72,8 +73,9 @@ def call(
     _checks.choice("compute_dtype", dtype.name, ("bfloat16", "float16", "float32", "float64"))
     context = Context(options.train, key, mask, options.axis_name, dtype, net.conv_method)
     params = {name: jax.lax.stop_gradient(own) if name in options.frozen else own for name, own in params.items()}
-    at_test = options.frozen | options.as_at_test
-    outputs, state = run(net, params, state, x.astype(dtype), context, at_test, perturb, names or net.heads)
+    at_test, wanted = options.frozen | options.as_at_test, names or net.heads
+    steps = lower(net.layers, net.shapes, params, {*wanted, *perturb})
+    outputs, state = run(net, steps, state, x.astype(dtype), context, at_test, perturb, wanted)
     outputs = {name: y.astype(x.dtype) for name, y in outputs.items()}
     outputs = {name: y[0] for name, y in outputs.items()} if single else outputs
     return outputs if names or len(net.heads) > 1 else outputs[net.heads[0]], state

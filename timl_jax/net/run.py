@@ -10,13 +10,13 @@ from timl_jax._errors import ArgumentError
 from timl_jax.layers import Context, Layer
 from timl_jax.layers._contract import Arrays, example_shape, layout_of
 from timl_jax.net.graph import INPUT, Graph, blaming
-from timl_jax.net.lowering import lower
+from timl_jax.net.lowering import Step
 from timl_jax.ops.layout import channels_first, channels_last
 
 
 def run(
     net: Graph,
-    params: Arrays,
+    steps: Sequence[Step],
     state: Arrays,
     x: jax.Array,
     context: Context,
@@ -24,10 +24,10 @@ def run(
     perturb: Arrays,
     wanted: Collection[str],
 ) -> tuple[Arrays, Arrays]:
-    """Return the outputs of the `wanted` layers with the channels first, and the new state."""
+    """Take a lowered net's steps. Return the `wanted` layers' outputs with the channels first, and the new state."""
     places = {layer.name: place for place, layer in enumerate(net.layers)}
     values, state = {INPUT: channels_last(x)}, dict(state)
-    for layer, weights, owner in lower(net.layers, net.shapes, params, {*wanted, *perturb}):
+    for layer, weights, owner in steps:
         seed = None if context.seed is None else jax.random.fold_in(context.seed, places[owner])
         own = dataclasses.replace(context, seed=seed, train=context.train and owner not in at_test)
         with blaming(layer):

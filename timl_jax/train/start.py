@@ -11,13 +11,14 @@ import optax
 from jax import lax
 
 from timl_jax import _interrupts, _tasks, init
+from timl_jax.data import Transform
 from timl_jax.layers import Conv, Dense
 from timl_jax.layers._contract import Arrays
 from timl_jax.model.inference import over_batches
 from timl_jax.model.model import Model
 from timl_jax.model.objective import Objective
+from timl_jax.model.prepared import Forward, Job
 from timl_jax.model.state import TrainState
-from timl_jax.net.graph import INPUT
 from timl_jax.net.net import Net
 from timl_jax.train.batches import Feed
 from timl_jax.train.step import TrainStep
@@ -73,8 +74,9 @@ def _fitted(model: Model, head: Any, step: TrainStep, feed: Feed) -> Arrays:
     features, targets = [], []
     with jax.default_device(feed.placement.own_device):
         model = jax.device_put(model, feed.placement.own_device)
+        job = Job(_features, (model.transform,), model.net, head.inputs[0])
         for part in feed.sample(wanted):
-            batches = over_batches(_features, head.inputs[0], model, [part.images], min(feed.source.batch_size, 32))
+            batches = over_batches(job, model, [part.images], min(feed.source.batch_size, 32))
             features.append(np.concatenate(batches)[: len(part)])
             targets.append(np.asarray(part.labels))
         labels = jnp.asarray(np.concatenate(targets))
@@ -83,10 +85,8 @@ def _fitted(model: Model, head: Any, step: TrainStep, feed: Feed) -> Arrays:
         return jax.device_get({"weight": weight.reshape(kernel)} | ({"bias": bias} if head.bias else {}))
 
 
-def _features(source: str, model: Model, images: jax.Array, count: jax.Array) -> jax.Array:
-    x = model.transform(images)
-    x = x if source == INPUT else model.net.activations(*model.weights, x, only=source)[source]
-    return x.reshape(len(x), -1)
+def _features(transform: Transform, forward: Forward, images: jax.Array, count: jax.Array) -> jax.Array:
+    return forward(transform(images)).reshape(len(images), -1)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

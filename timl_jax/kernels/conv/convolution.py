@@ -24,9 +24,10 @@ _SHARED_TIMES, _SHARED_FLOATS = 1.25, 2**18
 
 
 class Option(NamedTuple):
-    """A pair of tilings, the plans for it, and the work of each."""
+    """A pair of tilings, the images that they write, the plans for them, and the work of each."""
 
     tilings: tuple[Tiling, Tiling]
+    sink: Images
     plans: Plan[np.ndarray]
     work: dict[str, np.ndarray]
 
@@ -77,8 +78,8 @@ class Convolution:
         pairs = ((largest(rows, down), largest(cols, across)) for down, across in limits if abs(down - across) <= 1)
         return list(dict.fromkeys(pairs))
 
-    def option(self, tilings: tuple[Tiling, Tiling], target: Target) -> Option:
-        """List the plans for a pair of tilings."""
+    def option(self, tilings: tuple[Tiling, Tiling], target: Target, *, packed: bool = False) -> Option:
+        """List the plans for a pair of tilings. `packed` says that the weights are encoded ahead."""
         (rows, cols), reverse, lanes = tilings, self.result == "x", target.lanes
         widths = self.channels // self.groups, self.filters // self.groups
         reads, writes = reversed(widths) if reverse else widths
@@ -95,9 +96,9 @@ class Convolution:
             gathering = self._weights(weights, "gathered", 2 if reverse else 1)
             costs = _images(source, "encoded", 1), gathering, _images(sink, "decoded", 2)
         most_shared = max(int(_SHARED_TIMES * sum(map(math.prod, self.shapes.values()))), _SHARED_FLOATS)
-        whole = Product(self.groups, points, *sides, *moves, self.result == "w", size)
+        whole = Product(self.groups, points, *sides, *moves, self.result == "w", size, packed)
         plans = planning.candidates(whole, target, most_shared)
-        return Option(tilings, plans, planning.work(plans, *costs))
+        return Option(tilings, sink, plans, planning.work(plans, *costs))
 
     def kernel(self, option: Option, index: int) -> Kernel:
         """Follow one of an option's plans."""
@@ -110,6 +111,11 @@ class Convolution:
                 stages.insert(0, _zeros(plan.product.size))
         cycles = planning.cycles(option.work)[index]
         return Kernel(f"conv_{self.result}", *self.buffers, stages, cycles, sum(plan.shared), sum(plan.private))
+
+    def narrow_groups(self, lanes: int) -> int:
+        """Count the narrow groups that should run as one, since the lanes that they fill would otherwise be idle."""
+        width = (self.channels if self.result == "x" else self.filters) // self.groups
+        return max(n for n in range(1, max(lanes // width, 1) + 1) if self.groups % n == 0)
 
     def _best(self, tilings: list[tuple[Tiling, Tiling]], target: Target) -> Kernel:
         option = min((self.option(pair, target) for pair in tilings), key=lambda each: planning.cycles(each.work).min())

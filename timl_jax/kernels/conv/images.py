@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,24 @@ from timl_jax.kernels.kernel import Span, vector_start
 from timl_jax.kernels.language import Code, Index, Pointer, Type, Value, unravel
 
 _PIXELS_AHEAD = 6
+
+
+class Tile(NamedTuple):
+    """A vector of channels of a tile.
+
+    Attributes:
+        top: the row of its first pixel, which may be off the image. `left` is the column.
+        start: its first channel within the group.
+        corner: the floats from the start of the array to that channel of that pixel.
+        point: from a point's row and column to its address in the block.
+    """
+
+    image: Index
+    top: Value
+    left: Value
+    start: Index
+    corner: Index
+    point: Callable[[Index, Index], Pointer]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,47 +71,35 @@ class Images:
     def encode(self, code: Code, array: Pointer, group: Index, rows: Span, cols: Span, block: Block) -> None:
         """Transform some tiles into a block. Pixels off the image are zero."""
         (zeros := code.local(Type("float", self.lanes))).store(code.zeros())
-
-        def tile(corner: Pointer, top: Value, left: Value, start: Index, point: Callable[..., Pointer]) -> None:
+        for tile in self.each_tile(code, group, rows, cols, block):
             if self.slots.length == self.channels:
-                pixel = self._pixels(corner, top, left, zeros)
-
-                def read(i: Index, j: int) -> Value:
-                    return pixel(i, j).load(self.slots.width)
-
+                read: Callable[[Index, int], Value] = functools.partial(self.read, array, tile, zeros)
             else:
-                read = self._joined_pixels(corner, top, left * self.channels + start, zeros)
+                read = self._joined_pixels(array + tile.corner, tile.top, tile.left * self.channels + tile.start, zeros)
             if self.down.size == self.across.size == 1:  # a block takes a piece of each pixel, which hardware misses
-                (corner + _PIXELS_AHEAD * self.groups * self.channels).prefetch()
-            transform(code, self.down, self.across, read, lambda p, q, value: point(p, q).store(value))
-
-        self._each_tile(code, array, group, rows, cols, block, tile)
+                (array + tile.corner + _PIXELS_AHEAD * self.groups * self.channels).prefetch()
+            transform(code, self.down, self.across, read, lambda p, q, value, at=tile.point: at(p, q).store(value))
 
     def decode(self, code: Code, array: Pointer, group: Index, rows: Span, cols: Span, block: Block) -> None:
         """Transform a block back into tiles, by the adjoint of `encode`. Pixels off the image are dropped."""
         spare = code.local(Type("float", self.lanes))
+        for tile in self.each_tile(code, group, rows, cols, block):
+            self.decode_tile(tile, functools.partial(self.write, array, tile, spare))
 
-        def tile(corner: Pointer, top: Value, left: Value, start: Index, point: Callable[..., Pointer]) -> None:
-            pixel = self._pixels(corner, top, left, spare)
+    def decode_tile(self, tile: Tile, write: Callable[[int, Index, Value], None]) -> None:
+        """Give `write` each pixel of a tile, with its row and its column there."""
+        transform(tile.top.code, self.down.T, self.across.T, lambda p, q: tile.point(p, q).load(), write)
 
-            def write(i: int, j: Index, value: Value) -> None:
-                pixel(i, j).store(value, self.slots.width)
+    def read(self, array: Pointer, tile: Tile, elsewhere: Pointer, i: Index, j: Index) -> Value:
+        """Load a pixel of a tile, or from `elsewhere` if it is off the image."""
+        return self._pixel(array, tile, elsewhere, i, j).load(self.slots.width)
 
-            transform(code, self.down.T, self.across.T, lambda p, q: point(p, q).load(), write)
+    def write(self, array: Pointer, tile: Tile, elsewhere: Pointer, i: Index, j: Index, value: Value) -> None:
+        """Store a pixel of a tile, or `elsewhere` if it is off the image."""
+        self._pixel(array, tile, elsewhere, i, j).store(value, self.slots.width)
 
-        self._each_tile(code, array, group, rows, cols, block, tile)
-
-    def _each_tile(
-        self,
-        code: Code,
-        array: Pointer,
-        group: Index,
-        tiles: Span,
-        span: Span,
-        block: Block,
-        visit: Callable[..., None],
-    ) -> None:
-        """Visit each vector of channels of each tile, with its first pixel and the addresses of its points."""
+    def each_tile(self, code: Code, group: Index, tiles: Span, span: Span, block: Block) -> Iterator[Tile]:
+        """Loop over each vector of channels of each tile in a block."""
         rows, cols, slots, pixel = self.rows, self.cols, self.slots, self.groups * self.channels
         first_value, unroll = slots.values(span).start, 4 if self.down.size == self.across.size == 1 else 1
 
@@ -101,7 +108,7 @@ class Images:
 
         for tile in code.range(*tiles):
             image, tile_row, tile_col = unravel(tile, self.batch, rows.count, cols.count)
-            origin = array + (image * (rows.size * cols.size * pixel) + group * self.channels)
+            origin = image * (rows.size * cols.size * pixel) + group * self.channels
             for run, vector in by_run(code, span, slots.runs, slots.per_run, unroll):
                 row_entry, col_entry = unravel(run, len(rows.starts), slots.runs // len(rows.starts))
                 top = code.index(rows.origin(tile_row) + code.lookup(rows.starts, row_entry))
@@ -112,17 +119,14 @@ class Images:
                 else:
                     column = run * slots.per_run + vector - span.start
                 first = block.at(tile - tiles.start, column)
-                visit(
-                    origin + (top * cols.size + left) * pixel + start, top, left, start, functools.partial(point, first)
-                )
+                corner = origin + (top * cols.size + left) * pixel + start
+                yield Tile(image, top, left, start, corner, functools.partial(point, first))
 
-    def _pixels(self, corner: Pointer, top: Value, left: Value, elsewhere: Pointer) -> Callable[..., Pointer]:
-        def address(i: Index, j: Index) -> Pointer:
-            row, col = i * self.rows.spacing, j * self.cols.spacing
-            inside = self._inside(self.rows, self.down, top + row) & self._inside(self.cols, self.across, left + col)
-            return self._moved(corner, row, col).where(inside, elsewhere)
-
-        return address
+    def _pixel(self, array: Pointer, tile: Tile, elsewhere: Pointer, i: Index, j: Index) -> Pointer:
+        row, col = i * self.rows.spacing, j * self.cols.spacing
+        down = self._inside(self.rows, self.down, tile.top + row)
+        across = self._inside(self.cols, self.across, tile.left + col)
+        return self._moved(array + tile.corner, row, col).where(down & across, elsewhere)
 
     def _joined_pixels(self, corner: Pointer, top: Value, first: Value, zeros: Pointer) -> Callable[..., Value]:
         """Read vectors that span several pixels, of which only some may be on the image."""

@@ -25,6 +25,7 @@ CYCLES = {
     "weights scattered": 0.9,
     "weight points": 3.2,
     "runs of weights": 22,
+    "packed reads": 0.3,
     "shared writes": 0.5,
     "shared reads": 0.07,
     "spills": 0.15,
@@ -33,7 +34,7 @@ CYCLES = {
     "idle": 1,
 }
 # In floats: what each thread may hold, about what its cache does hold, and what all threads' last cache holds.
-_PRIVATE, _NEAR, _FAR = 3 * 2**17, 3 * 2**15, 2**21
+_PRIVATE, NEAR, _FAR = 3 * 2**17, 3 * 2**15, 2**21
 
 
 class Cost(NamedTuple):
@@ -62,7 +63,7 @@ def candidates(product: Product, target: Target, most_shared: int) -> Plan[np.nd
         _sizes(cols._replace(runs=cols.vectors, length=1), wide, [1, 2, 4, 8, 16, 32, 64]),
         [1, 2, 4, 8, 16, 32, 64] if product.transposed else [1],
         [0, 1],
-        [0, 1],
+        [1] if product.packed else [0, 1],
         indexing="ij",
     )
     plans = Plan(product, *(each.ravel() for each in fields))
@@ -84,11 +85,14 @@ def work(plans: Plan[np.ndarray], left: Cost, right: Cost, result: Cost) -> dict
     strips = (rows - 1) * height // plans.tall + blocks(np.maximum(last, 1), plans.tall)
     calls = stack * strips * blocks(product.cols.vectors, int(plans.wide[0]))
     counts = {name: np.zeros(len(rows)) for name in CYCLES}
-    counts["multiply-adds"] += calls * float(depth) * _issue_slots(plans.tall[0], plans.wide[0])
+    counts["multiply-adds"] += calls * float(depth) * issue_slots(plans.tall[0], plans.wide[0])
     counts["register blocks"] += calls * steps
     counts["sums stored"] += calls * steps * plans.tall * plans.wide
 
     repeats = np.where(plans.shares_left, 1, cols), np.where(plans.shares_right, 1, rows), plans.parts
+    if product.packed:
+        counts["packed reads"] += plans.encoded[1]
+        repeats = repeats[0], 0 * rows, repeats[2]
     for cost, times in zip((left, right, result), repeats, strict=True):
         for name, count in cost.work.items():
             counts[name] += count * times
@@ -96,15 +100,16 @@ def work(plans: Plan[np.ndarray], left: Cost, right: Cost, result: Cost) -> dict
 
     # Each block of an operand is read once for each block of the result that it serves.
     visits = stack * rows * steps * cols * 1.0
-    reads = [plans.shared[0] * cols * 1.0, plans.shared[1] * rows * 1.0, plans.shared[2] * 1.0]
+    reads = [plans.shared[0] * cols * 1.0, plans.encoded[1] * (rows - product.packed) * 1.0, plans.shared[2] * 1.0]
     private, shared = sum(plans.private), sum(plans.shared)
     held = private + product.points * (plans.shares_left * plans.strides[0] + plans.shares_right * plans.strides[1])
     own = (1 - plans.shares_left) * plans.strides[0] + (1 - plans.shares_right) * plans.strides[1] + height * width
     counts["shared writes"] += shared
-    counts["shared reads"] += sum(reads) * _overflow(private + shared, _NEAR)
-    counts["spills"] += visits * own * _overflow(held, _NEAR)
-    counts["far reads"] += sum(reads) * _overflow(shared, _FAR)
-    counts["far writes"] += shared * _overflow(shared, _FAR)
+    common = sum(plans.encoded) + plans.shared[2]
+    counts["shared reads"] += sum(reads) * overflow(private + common, NEAR)
+    counts["spills"] += visits * own * overflow(held, NEAR)
+    counts["far reads"] += sum(reads) * overflow(common, _FAR)
+    counts["far writes"] += shared * overflow(shared, _FAR)
     # Threads wait for the last item, and few items leave the cores of a large machine with nothing to do.
     items = product.groups * plans.parts * rows * cols
     counts["idle"] += counts["multiply-adds"] * np.where(items % 2, 1, 0.5) / items
@@ -116,11 +121,12 @@ def cycles(counts: dict[str, np.ndarray]) -> np.ndarray:
     return np.sum([CYCLES[name] * count for name, count in counts.items()], 0)
 
 
-def _overflow(size: np.ndarray | int, cache: int) -> np.ndarray:
+def overflow(size: np.ndarray | int, cache: int) -> np.ndarray:
+    """Give the share of so many floats that a cache does not hold."""
     return 1 - cache / np.maximum(size, cache)
 
 
-def _issue_slots(tall: int, wide: int) -> float:
+def issue_slots(tall: int, wide: int) -> float:
     """Give the time of a step of a register block: it is bound by multiplying, by loading, or by latency."""
     return max(tall * wide, 1.15 * (tall + wide), 9) + 0.3 * (tall + wide)
 
@@ -128,7 +134,7 @@ def _issue_slots(tall: int, wide: int) -> float:
 def _register_block(product: Product, target: Target) -> tuple[int, int]:
     rows, vectors = product.rows.runs * product.rows.length, product.cols.vectors
     shapes = [(tall, wide) for wide in range(1, 5) for tall in range(1, 13) if (tall + 1) * wide < target.registers]
-    return min(shapes, key=lambda each: blocks(rows, each[0]) * blocks(vectors, each[1]) * _issue_slots(*each))
+    return min(shapes, key=lambda each: blocks(rows, each[0]) * blocks(vectors, each[1]) * issue_slots(*each))
 
 
 def _sizes(side: Slots, multiple: int, values: list[int]) -> list[int]:

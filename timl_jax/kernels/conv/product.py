@@ -2,6 +2,7 @@
 
 An item computes one block of the result, over one part of the depth. It encodes the blocks of an operand as it needs
 them, into its own scratch, unless the plan has an earlier stage encode that operand once for all to share.
+A right operand that many calls use can be `packed`: encoded ahead, by a kernel of its own.
 """
 
 import dataclasses
@@ -21,6 +22,7 @@ class Product(NamedTuple):
     Attributes:
         transposed: whether the left operand is encoded as (depth, rows).
         size: the floats in the result's array.
+        packed: whether the right operand comes encoded.
     """
 
     groups: int
@@ -33,6 +35,7 @@ class Product(NamedTuple):
     result: Move
     transposed: bool
     size: int
+    packed: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,12 +95,17 @@ class Plan(Generic[Count]):
         return left * (1 - self.shares_left), right * (1 - self.shares_right), result
 
     @functools.cached_property
-    def shared(self) -> tuple[Count, Count, Count]:
-        """The floats of shared scratch for the left, the right and the parts of the result."""
+    def encoded(self) -> tuple[Count, Count]:
+        """The floats in the whole of the left and of the right operand, if all threads share it."""
         (rows, depth, cols), stack = self.counts, self.product.groups * self.product.points
         left = self.shares_left * rows * depth * stack * self.strides[0]
-        right = self.shares_right * cols * depth * stack * self.strides[1]
-        return left, right, (self.parts > 1) * self.parts * self.product.size
+        return left, self.shares_right * cols * depth * stack * self.strides[1]
+
+    @functools.cached_property
+    def shared(self) -> tuple[Count, Count, Count]:
+        """The floats of shared scratch for the left, the right and the parts of the result."""
+        left, right = self.encoded
+        return left, right * (not self.product.packed), (self.parts > 1) * self.parts * self.product.size
 
 
 def stages(plan: Plan[int]) -> list[Stage]:
@@ -119,6 +127,15 @@ def stages(plan: Plan[int]) -> list[Stage]:
     if plan.parts > 1:
         found.append(Stage((blocks(plan.product.size, ITEM_FLOATS),), functools.partial(_add_parts, plan)))
     return found
+
+
+def packing(plan: Plan[int]) -> Stage:
+    """Give the stage that packs the right operand. Its buffers are that and the result, whose gaps stay unwritten."""
+
+    def pack(code: Code, group: Index, col: Index, step: Index, scratch: Pointer, right: Pointer, to: Pointer) -> None:
+        _encode(plan, 1, right, group, col, step, _place(plan, 1, group, col, step, scratch, (right, to)))
+
+    return Stage((plan.product.groups, plan.counts[2], plan.counts[1]), pack)
 
 
 def _result_block(
@@ -147,10 +164,11 @@ def _place(
     plan: Plan[int], side: int, group: Index, outer: Index, step: Index, scratch: Pointer, buffers: tuple[Pointer, ...]
 ) -> Pointer:
     """Give the address of a block of the left operand, which is side 0, or of the right."""
-    if not plan.shared[side]:
+    if not plan.encoded[side]:
         return scratch + sum(plan.private[:side])
+    first = buffers[1] if side and plan.product.packed else buffers[3] + sum(plan.shared[:side])
     number = (group * plan.counts[2 * side] + outer) * plan.counts[1] + step
-    return buffers[3] + sum(plan.shared[:side]) + number * (plan.product.points * plan.strides[side])
+    return first + number * (plan.product.points * plan.strides[side])
 
 
 def _encode(plan: Plan[int], side: int, array: Pointer, group: Index, outer: Index, step: Index, to: Pointer) -> None:
@@ -185,6 +203,8 @@ def _multiply(plan: Plan[int], left: Pointer, right: Pointer, sums: Pointer, siz
                     column, vectors = a + k * along, b + k * (wide * lanes)
                     if plan.product.transposed:  # each step reads another cache line
                         (column + _STEPS_AHEAD * along).prefetch()
+                    if plan.product.packed:
+                        ask_ahead(b + room * wide * lanes, strip * depth + k, wide * lanes, plan.extents[0] // tall)
                     row = [(vectors + j * lanes).load() for j in range(wide)]
                     for i in range(tall):
                         factor = (column + i * down).scalar().splat()
@@ -196,6 +216,16 @@ def _multiply(plan: Plan[int], left: Pointer, right: Pointer, sums: Pointer, siz
                             total.add((c + (i * width + j * lanes)).load())
                 for (i, j), total in totals.items():
                     (c + (i * width + j * lanes)).store(total.get())
+
+
+def ask_ahead(panel: Pointer, step: Index, floats: int, rounds: int) -> None:
+    """Ask for a share of the next panel of weights, in one step of so many `rounds` over this one.
+
+    A step reads `floats` of a panel. Weights come from far memory, and the first round would wait for them all.
+    """
+    share = blocks(floats, rounds)
+    for offset in range(0, share, _LINE):
+        (panel + step * share + offset).prefetch(2)
 
 
 def _add_parts(plan: Plan[int], code: Code, item: Index, scratch: Pointer, *buffers: Pointer) -> None:

@@ -32,7 +32,7 @@ def lower(
     elif depthwise.applies(convolution):
         built = depthwise.kernel(convolution, target)
     else:
-        merged = _groups_in_a_vector(problem, result, target.lanes)
+        merged = convolution.narrow_groups(target.lanes)
         largest = PRECISE_TILE if method == "precise" else LARGEST_TILE
         built = dataclasses.replace(convolution, groups=problem.groups // merged).fastest(target, largest)
     if (launch := bridge.launcher(built := built.stacked(stack))) is None:
@@ -52,9 +52,3 @@ def lower(
         return found.reshape(context.avals_out[0].shape)
 
     return mlir.lower_fun(run, multiple_results=False)(context, *operands)
-
-
-def _groups_in_a_vector(problem: Problem, result: str, lanes: int) -> int:
-    """Count the narrow groups that should run as one, since the lanes that they fill would otherwise be idle."""
-    width = (problem.channels if result == "x" else problem.filters) // problem.groups
-    return max(n for n in range(1, max(lanes // width, 1) + 1) if problem.groups % n == 0)

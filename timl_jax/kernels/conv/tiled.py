@@ -1,0 +1,77 @@
+"""A chain by the blocked product, with its weights transformed ahead and its last steps taken as tiles are decoded."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from timl_jax.kernels.conv import planning, product
+from timl_jax.kernels.conv.chain import Chain, Operands, Packed
+from timl_jax.kernels.conv.convolution import Option
+from timl_jax.kernels.conv.images import Images, Tile
+from timl_jax.kernels.conv.slots import Block
+from timl_jax.kernels.kernel import Buffer, Kernel, Span, Stage
+from timl_jax.kernels.language import Code, Index, Type, Value
+
+
+def can_pool(chain: Chain, option: Option) -> bool:
+    """Tell whether each of an option's tiles is made of whole patches."""
+    reaches = option.sink.rows, option.sink.cols
+    return chain.patch is not None and all(
+        reach.spacing == 1 and reach.step % side == 0 for reach, side in zip(reaches, chain.patch, strict=True)
+    )
+
+
+def packed(chain: Chain, option: Option, index: int) -> Packed:
+    """Follow one of a packed option's plans, for a chain with no gate."""
+    plan: product.Plan[int] = planning.select(option.plans, index)
+    plan = dataclasses.replace(
+        plan, product=plan.product._replace(result=functools.partial(_decode, chain, option.sink))
+    )
+
+    def body(stage: Stage, code: Code, *arguments: Any) -> None:
+        # The product hands its third buffer to `_decode`, and does nothing else with it.
+        *item, arrays = arguments
+        stage.body(code, *item, arrays.x, arrays.weights, arrays, arrays.shared)
+
+    stages = [Stage(stage.grid, functools.partial(body, stage)) for stage in product.stages(plan)]
+    floats, cycles = plan.encoded[1], planning.cycles(option.work)[index]
+    kernel = chain.kernel("tiled", floats, stages, cycles, sum(plan.shared), sum(plan.private))
+    weights = Buffer((math.prod(chain.convolution.shapes["w"]),))
+    return Packed(
+        chain, kernel, np.ravel, Kernel("pack", [weights], [Buffer((floats,))], [product.packing(plan)], floats)
+    )
+
+
+def _decode(
+    chain: Chain, sink: Images, code: Code, arrays: Any, group: Index, rows: Span, cols: Span, block: Block
+) -> None:
+    for tile in sink.each_tile(code, group, rows, cols, block):
+        _finish(chain, sink, arrays, tile, group * sink.channels + tile.start)
+
+
+def _finish(chain: Chain, sink: Images, arrays: Operands, tile: Tile, channel: Index) -> None:
+    code, (height, width), vector = tile.top.code, (sink.rows.step, sink.cols.step), Type("float", sink.lanes)
+    spare, kept = code.local(vector), code.local(vector, height * width)
+    offset = (arrays.offset + channel).load(sink.slots.width)
+
+    def write(i: int, j: Index, total: Value) -> None:
+        value = chain.finished(total, offset, arrays.residual and sink.read(arrays.residual, tile, spare, i, j))
+        if chain.pool:
+            (kept + (i * width + j) * sink.lanes).store(value)
+        else:
+            sink.write(arrays.y, tile, spare, i, j, value)
+
+    sink.decode_tile(tile, write)
+    if chain.pool is None:
+        return
+    (down, across), (rows, cols) = chain.pool.windows.window, chain.out
+    for i, j in itertools.product(range(0, height, down), range(0, width, across)):
+        patch = itertools.product(range(i, i + down), range(j, j + across))
+        value = chain.pooled([(kept + (p * width + q) * sink.lanes).load() for p, q in patch])
+        row, col = (tile.top + i) // down, (tile.left + j) // across
+        pixel = arrays.y + (((tile.image * rows + row) * cols + col) * chain.convolution.filters + channel)
+        pixel.where(row.within(rows) & col.within(cols), spare).store(value, sink.slots.width)

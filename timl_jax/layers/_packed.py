@@ -1,0 +1,63 @@
+"""The layer that a net's lowering puts in place of a convolution and its neighbours, for weights that stay the same."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+from jaxtyping import Array
+
+from timl_jax._checks import Shape
+from timl_jax.kernels import bridge, inference
+from timl_jax.kernels.conv.chain import Chain, Packed
+from timl_jax.kernels.kernel import Target
+from timl_jax.layers._contract import Arrays, Context, Layer
+from timl_jax.ops.layout import channels_first
+from timl_jax.ops.pooling import pooled
+
+
+class Launches(NamedTuple):
+    """A kernel, and the compiled forms of it and of its weights' transform."""
+
+    packed: Packed
+    run: bridge.Launch
+    transform: bridge.Launch | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PackedConv(Layer, layout="NHWC"):
+    """A chain, on a CPU and at test. Its inputs are the image, then any residual, then any gate.
+
+    Its parameters are packed `weights` and an `offset`. The image is reshaped to fit, and the result to `output`.
+    """
+
+    chain: Chain
+    target: Target
+    tile: int
+    output: Shape
+
+    @property
+    def launches(self) -> Launches | None:
+        """Its kernels, or None if they cannot be linked."""
+        return _launches(self.chain, self.target, self.tile)
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return self.output
+
+    def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
+        assert self.launches
+        (packed, run, _), chain, (x, *rest) = self.launches, self.chain, inputs
+        if chain.gated and not packed.chain.gated:
+            x = x * rest.pop()
+        x = channels_first(x) if packed.chain.planar else x
+        arrays = zip([x, params["weights"], params["offset"], *rest], packed.kernel.inputs, strict=True)
+        (y,) = run(*(array.reshape(buffer.shape) for array, buffer in arrays))
+        if chain.pool and not packed.chain.pool:
+            y = pooled(y, chain.pool, "NHWC")
+        return y.reshape(len(y), *self.output[1:], self.output[0]), state
+
+
+@functools.lru_cache(maxsize=1024)
+def _launches(chain: Chain, target: Target, tile: int) -> Launches | None:
+    packed = inference.fastest(chain, target, tile)
+    run, transform = bridge.launcher(packed.kernel), packed.transform and bridge.launcher(packed.transform)
+    return None if run is None or (packed.transform and transform is None) else Launches(packed, run, transform)
