@@ -16,7 +16,9 @@ from timl_jax._errors import ArgumentError
 from timl_jax._tasks import TaskName
 from timl_jax.data._framing import Framing, Interpolation
 from timl_jax.data._pixels import PixelRange
+from timl_jax.ops import native
 from timl_jax.ops._operator import freeze
+from timl_jax.ops.edges import standardize
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -183,6 +185,9 @@ def _apply(transform: Transform, task: Any, images: Any, targets: Any, key: Any)
             raise ArgumentError(f"the transform takes {transform.size} images, got {x.shape}; resize=True scales them")
         x = transform.framing.array(images)
         targets = transform.framing.labels(targets) if aligned else targets
+    elif targets is None and _only_standardizes(transform, images):
+        terms = (each if each is not None else default for each, default in [(transform.mean, 0), (transform.scale, 1)])
+        return standardize(images, *(np.full(x.shape[1], term, np.float32) for term in terms)), None
     x = x[:, ::-1] if transform.bgr else x
     x = (x - _per_pixel("mean", transform.mean, 0, x)) * _per_pixel("scale", transform.scale, 1, x)
     cut = _cutter(transform, x.shape, key)
@@ -195,6 +200,14 @@ def _apply(transform: Transform, task: Any, images: Any, targets: Any, key: Any)
             )
         targets = _cutter(Transform(mirror=transform.mirror), (len(x), 1, *targets.shape[-2:]), key)(targets)
     return cut(x), targets
+
+
+def _only_standardizes(transform: Transform, images: jax.Array) -> bool:
+    """Tell whether the kernel for a mean and a scale does all that there is to do to some images of the right size."""
+    uncut = transform.crop == "center" and transform.crop_size in (None, images.shape[2:]) and not transform.padding
+    by_channel = all(np.shape(term) in ((), images.shape[1:2]) for term in (transform.mean, transform.scale))
+    as_they_are = uncut and transform.mirror == "never" and not transform.bgr
+    return as_they_are and by_channel and images.dtype in ("uint8", "float32") and native.is_whole(jax.typeof(images))
 
 
 def _per_pixel(name: str, value: np.ndarray | None, default: int, x: jax.Array) -> Any:

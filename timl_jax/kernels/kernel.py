@@ -13,7 +13,7 @@ from timl_jax.kernels.language import ADDRESS, INDEX, Code, Index, Pointer, leas
 
 Count = TypeVar("Count", int, np.ndarray)
 
-_ELEMENTS = {"float32": "float", "int32": "i32", "int8": "i8", "bool": "i8"}
+_ELEMENTS = {"float32": "float", "int32": "i32", "int8": "i8", "uint8": "i8", "bool": "i8"}
 # The floats that an item of a streaming kernel covers: enough to hide the cost of claiming it.
 ITEM_FLOATS = 2**13
 

@@ -4,12 +4,12 @@ import dataclasses
 
 from jaxtyping import Array
 
-from timl_jax import _checks
 from timl_jax._checks import IntOrPair, Shape
 from timl_jax._windows import Padding, Windows
 from timl_jax.kernels.pool import Pool
 from timl_jax.layers._contract import Arrays, Context, Layer, example_shape, image_size, only
 from timl_jax.layers._onnx import OnnxGraph, geometry, mean_pool
+from timl_jax.ops.edges import image_means
 from timl_jax.ops.pooling import pooled
 
 
@@ -71,7 +71,8 @@ class GlobalMeanPool(Layer, layout="NHWC"):
         return (shape[0], 1, 1) if self.keepdims else shape[:1]
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
-        return _checks.widened(inputs[0]).mean((1, 2), keepdims=bool(self.keepdims)).astype(inputs[0].dtype), state
+        means = image_means(inputs[0])
+        return means[:, None, None] if self.keepdims else means, state
 
     def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
         y = graph.op("GlobalAveragePool", inputs[0])

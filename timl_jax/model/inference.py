@@ -74,7 +74,8 @@ def over_batches(job: Job, model: Predictor, arrays: Sequence[Any], batch_size: 
 
     def run(start: int) -> Any:
         batch = [padded(array[start : start + size], size) for array in arrays]
-        return jax.tree.map(np.asarray, program(weights, *batch, min(total - start, size)))
+        result = program(weights, *batch, min(total - start, size))
+        return jax.tree.map(np.asarray, result)
 
     if total <= size:
         return [run(0)]

@@ -24,6 +24,8 @@ def predict_arrays(model: Predictor, images: Any, batch_size: int | None) -> Any
     if size != model.raw_shape[1:] and tiles.gives_maps(model):
         return tiles.at_size(tiles.predict(model, images, batch_size), size)
     parts = over_batches(Job(_predict, (model.transform, model.heads), model.net), model, [images], batch_size)
+    if len(model.net.heads) == 1:
+        return np.concatenate(parts)[: len(images)]
     return jax.tree.map(lambda *each: np.concatenate(each)[: len(images)], *parts)
 
 

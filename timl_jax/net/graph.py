@@ -45,7 +45,11 @@ class Graph:
         vars(self).update(input_shape=shape, layers=layers, shapes=infer_shapes(shape, layers))
 
     def __hash__(self) -> int:
-        return hash(tuple(self.shapes.values()))  # far quicker than the layers, and `jit` asks on every call
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(tuple(self.shapes.values()))  # `jit` asks on every call
 
     @functools.cached_property
     def heads(self) -> tuple[str, ...]:

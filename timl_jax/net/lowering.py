@@ -69,7 +69,7 @@ def fuse(steps: Sequence[Step], shapes: Mapping[str, Shape], kept: Collection[st
 
 
 def _join(first: Step, second: Step, shapes: Mapping[str, Shape]) -> Step | None:
-    before, after = _as_fused(first.layer, shapes), _as_fused(second.layer, shapes)
+    before, after = as_fused(first.layer, shapes), as_fused(second.layer, shapes)
     if before is None or after is None:
         return None
     done, (stage,) = [name for name in _ORDER if getattr(before, name)], [n for n in _ORDER if getattr(after, n)]
@@ -85,7 +85,7 @@ def _join(first: Step, second: Step, shapes: Mapping[str, Shape]) -> Step | None
     return Step(layer, first.params | second.params, second.owner if stage == "norm" else first.owner)
 
 
-def _as_fused(layer: Layer, shapes: Mapping[str, Shape]) -> Fused | None:
+def as_fused(layer: Layer, shapes: Mapping[str, Shape]) -> Fused | None:
     """Write a layer as a `Fused`, if it can be."""
     fused = Fused(name=layer.name, inputs=layer.inputs)
     if isinstance(layer, Fused):

@@ -17,14 +17,16 @@ from timl_jax._windows import Windows
 from timl_jax.kernels.conv.chain import Chain
 from timl_jax.kernels.conv.convolution import Convolution
 from timl_jax.kernels.conv.toom_cook import LARGEST_TILE, PRECISE_TILE
-from timl_jax.kernels.kernel import Target
+from timl_jax.kernels.kernel import Target, round_up
 from timl_jax.layers._contract import Arrays
 from timl_jax.layers._fused import Fused
 from timl_jax.layers._packed import PackedConv
 from timl_jax.net.graph import INPUT, Graph
-from timl_jax.net.lowering import Step, lower
+from timl_jax.net.lowering import Step, as_fused, lower
 
 _TILES = {"auto": LARGEST_TILE, "precise": PRECISE_TILE}
+# In floats. JAX takes memory that is aligned like this as it is.
+_ALIGNMENT = 16
 
 
 def pack(
@@ -34,25 +36,39 @@ def pack(
     params, state = weights
     steps = {step.layer.name: step for step in lower(net.layers, net.shapes, params, wanted)}
     readers = collections.Counter([*wanted, *(source for step in steps.values() for source in step.layer.inputs)])
-    followers = {step.layer.inputs[0]: step for step in steps.values() if isinstance(step.layer, Fused)}
+    fusible = (step._replace(layer=fused) for step in steps.values() if (fused := as_fused(step.layer, net.shapes)))
+    followers, folded = {step.layer.inputs[0]: step for step in fusible}, {}
     for step in list(steps.values()):
         if (layer := _alone(net, step, batch, target)) is None:
             continue
+        source = layer.inputs[0]
         after = followers.get(layer.name) if readers[layer.name] == 1 else None
-        before = steps.get(layer.inputs[0]) if readers[layer.inputs[0]] == 1 else None
-        gate = _gate(net, before.layer) if before and type(step.layer) is L.Conv else None
-        if after and isinstance(fused := after.layer, Fused):
-            layer = _followed(layer, fused)
+        gate = _gate(net, steps.get(source)) if readers[source] == 1 and type(step.layer) is L.Conv else None
+        if after and isinstance(after.layer, Fused):
+            layer = _followed(layer, after.layer)
         if gate:
             chain = dataclasses.replace(layer.chain, gated=True)
             layer = dataclasses.replace(layer, chain=chain, inputs=(gate[0], *layer.inputs[1:], gate[1]))
         if layer.launches:
-            kernel, offset = _folded(_filters(net, step), step.params.get("bias", 0), after, state)
-            for gone in [step.layer.name] * bool(after) + [step.layer.inputs[0]] * bool(gate):
+            for gone in [step.layer.name] * bool(after) + [source] * bool(gate):
                 del steps[gone]
-            packed = {"weights": layer.launches.packed.arrange(kernel), "offset": offset}
-            steps[layer.name] = Step(layer, jax.device_put(packed, device), "")
-    return _transformed(list(steps.values()))
+            kernel, offset = _folded(_filters(net, step), step.params.get("bias", 0), after, state)
+            folded[layer.name] = {"weights": layer.launches.packed.arrange(kernel), "offset": offset}
+            steps[layer.name] = Step(layer, {}, "")
+    placed = _placed(folded, device)
+    return _transformed([step._replace(params=placed.get(name, step.params)) for name, step in steps.items()])
+
+
+def _placed(tree: Arrays, device: jax.Device) -> Arrays:
+    """Put arrays side by side in one block of memory, for which NumPy asks for huge pages if it is large."""
+    arrays, structure = jax.tree.flatten(tree)
+    starts = np.cumsum([0, *(round_up(array.size, _ALIGNMENT) for array in arrays)])
+    block = np.empty(starts[-1] + _ALIGNMENT, np.float32)
+    block = block[-(block.ctypes.data // block.itemsize) % _ALIGNMENT :]
+    views = [block[start : start + array.size] for start, array in zip(starts, arrays, strict=False)]
+    for view, array in zip(views, arrays, strict=True):
+        view[...] = array
+    return jax.tree.unflatten(structure, jax.device_put(views, device, may_alias=True))
 
 
 def _alone(net: Graph, step: Step, batch: int, target: Target) -> PackedConv | None:
@@ -76,9 +92,9 @@ def _followed(layer: PackedConv, after: Fused) -> PackedConv:
     return dataclasses.replace(layer, name=after.name, inputs=inputs, chain=chain, output=after.shape(layer.output))
 
 
-def _gate(net: Graph, layer: L.Layer) -> Sequence[str] | None:
-    """Name the image and the gate, if a layer multiplies each channel of an image by a number."""
-    if type(layer) is not L.Multiply or len(layer.inputs) != 2:
+def _gate(net: Graph, step: Step | None) -> Sequence[str] | None:
+    """Name the image and the gate, if a step multiplies each channel of an image by a number."""
+    if step is None or type(layer := step.layer) is not L.Multiply or len(layer.inputs) != 2:
         return None
     gate, image = sorted(layer.inputs, key=lambda name: math.prod(net.shapes[name]))
     shape = net.shapes[image]

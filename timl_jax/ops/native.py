@@ -38,10 +38,10 @@ class Operation(Hashable, Protocol):
 def takes(*arrays: jax.Array | None) -> bool:
     """Tell whether arrays may go to `run`: any floats are float32, and none is empty or explicitly sharded."""
     avals = [jax.typeof(x) for x in arrays if x is not None]
-    return all(aval.dtype in ("float32", "int32", "bool") and _is_whole(aval) for aval in avals)
+    return all(aval.dtype in ("float32", "int32", "bool") and is_whole(aval) for aval in avals)
 
 
-def _is_whole(aval: Any) -> bool:
+def is_whole(aval: Any) -> bool:
     """Tell whether an array has elements, and is not explicitly sharded."""
     return math.prod(aval.shape) > 0 and not aval.sharding.mesh.explicit_axes
 
@@ -68,7 +68,7 @@ def varying_alike(arrays: Arrays) -> list[jax.Array]:
 
 def target(context: Any) -> Target | None:
     """Describe the CPU, if the program that is being lowered for it may use kernels."""
-    if is_exported(context) or is_partitioned(context) or not all(map(_is_whole, context.avals_in)):
+    if is_exported(context) or is_partitioned(context) or not all(map(is_whole, context.avals_in)):
         return None
     return bridge.target()
 
