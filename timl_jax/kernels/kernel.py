@@ -110,8 +110,8 @@ class Kernel:
             shared=shared * count,
         )
 
-    def functions(self, lanes: int) -> tuple[Code, Code, Code]:
-        """Write `run(item, scratch, buffers)`, and `start(item)` and `stop(item)`, which bound that item's stage."""
+    def functions(self, lanes: int) -> tuple[Code, Code]:
+        """Write `run(item, scratch, buffers)`, and `stop(item)`, which gives the end of that item's stage."""
         run = Code("run", lanes, INDEX, ADDRESS, ADDRESS)
         item, scratch, table = run.arguments
         buffers = [
@@ -123,14 +123,14 @@ class Kernel:
             with run.when((item - start).within(stage.items)):
                 stage.body(run, *unravel(item - start, *stage.grid), Pointer(scratch), *buffers)
         run.give()
-        return run, _by_stage("start", bounds, bounds[:-1]), _by_stage("stop", bounds, bounds[1:])
+        return run, _stops(bounds)
 
 
-def _by_stage(name: str, starts: Sequence[int], values: Sequence[int]) -> Code:
-    code = Code(name, 1, INDEX, result=INDEX)
+def _stops(bounds: Sequence[int]) -> Code:
+    code = Code("stop", 1, INDEX, result=INDEX)
     found = code.index(0)
-    for start, value in zip(starts, values, strict=False):
-        found = (code.arguments[0] >= start).pick(value, found)
+    for start, stop in itertools.pairwise(bounds):
+        found = (code.arguments[0] >= start).pick(stop, found)
     code.give(found)
     return code
 

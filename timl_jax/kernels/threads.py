@@ -1,6 +1,7 @@
 """The native side of a call: from XLA's call frame to a kernel's items, run on XLA's own threads.
 
-Threads claim runs of items in order from one counter, so an item waits only for others that some thread is running.
+Each thread has a share of each stage's items, so that one kernel after another it works on the part of an image that
+its own cache holds. When that is done it takes from the other shares, so an item waits only for others that are running.
 A helper that starts late finds nothing left, and nobody waits for a thread that is busy elsewhere.
 """
 
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from timl_jax.kernels.kernel import Buffer, Kernel
+from timl_jax.kernels.kernel import Buffer, Kernel, Span
 from timl_jax.kernels.language import (
     ADDRESS,
     INDEX,
@@ -49,8 +50,10 @@ FIELDS = {
 }
 _RESOURCE_EXHAUSTED = 8
 _NO_MEMORY = "timl-jax could not allocate the scratch memory of a CPU kernel"
-# The words of a job, which the last thread to leave frees. The buffers' addresses come last.
-_NEXT, _DONE, _USERS, _RUN, _START, _STOP, _ITEMS, _BYTES, _THREADS, _BUFFERS = range(10)
+# The words of a job, which the last thread to leave frees. The buffers' addresses follow, and then a counter for each
+# share, of the items before its next. Those are `_LINE` words apart.
+_SEATS, _DONE, _USERS, _RUN, _STOP, _ITEMS, _BYTES, _THREADS, _COUNTERS, _BUFFERS = range(10)
+_LINE = 8
 # A thread is worth waking for about this much work.
 _CYCLES_A_THREAD = 40_000
 _HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
@@ -60,7 +63,7 @@ def handler(kernel: Kernel) -> Code:
     """Write the function that XLA calls for one kernel."""
     code = Code("handler", 1, ADDRESS, result=ADDRESS)
     threads = min(max(stage.items for stage in kernel.stages), int(kernel.cycles // _CYCLES_A_THREAD))
-    functions = (Value(code, ADDRESS, name) for name in ("@run", "@start", "@stop"))
+    functions = (Value(code, ADDRESS, name) for name in ("@run", "@stop"))
     sizes = map(code.index, (kernel.items, 4 * kernel.private, threads))
     if sys.platform == "linux":
         _ask_for_huge_pages(code.arguments[0], kernel.buffers[len(kernel.inputs) :])
@@ -88,8 +91,8 @@ def runtime() -> str:
 
 
 def _dispatch() -> Code:
-    code = Code("dispatch", 1, *[ADDRESS] * 4, *[INDEX] * 3, result=ADDRESS)
-    frame, run, start, stop, items, scratch_bytes, wanted = code.arguments
+    code = Code("dispatch", 1, *[ADDRESS] * 3, *[INDEX] * 3, result=ADDRESS)
+    frame, run, stop, items, scratch_bytes, wanted = code.arguments
     extension, api, context = (_read(frame, "CallFrame", name) for name in ("extension_start", "api", "ctx"))
     with code.when(~_is_null(extension)):  # XLA only asks which version of its interface this is
         metadata = _read(extension, "Metadata_Extension", "metadata")
@@ -100,19 +103,19 @@ def _dispatch() -> Code:
 
     tables = [(_field(frame, "CallFrame", name).address, name.title(), name) for name in ("args", "rets")]
     counts = [_field(table, kind, "size").scalar() for table, kind, _ in tables]
-    job = Pointer(code.call("malloc", ADDRESS, (counts[0] + counts[1] + _BUFFERS) * 8), "i64")
+    zero, one, pool = code.index(0), code.index(1), code.local(INDEX)
+    pool.store(one)
+    with code.when(wanted > 1):
+        _failed(api, _ask(api, "ThreadPool_NumThreads", ctx=context, num_threads=pool.address))
+    threads, counters = code.index(most(least(wanted, pool.scalar()), 1)), counts[0] + counts[1] + (_BUFFERS + _LINE)
+    job = Pointer(code.call("calloc", ADDRESS, counters + threads * _LINE, code.index(8)), "i64")
     scratch = code.call("malloc", ADDRESS, scratch_bytes + 64)
     with code.when(_is_null(job.address) | _is_null(scratch)):
         code.call("free", VOID, job.address)
         code.call("free", VOID, scratch)
         failure = {"message": Value(code, ADDRESS, "@message"), "errc": code.index(_RESOURCE_EXHAUSTED)}
         code.give(_ask(api, "Error_Create", **failure))
-    zero, one, pool = code.index(0), code.index(1), code.local(INDEX)
-    pool.store(one)
-    with code.when(wanted > 1):
-        _failed(api, _ask(api, "ThreadPool_NumThreads", ctx=context, num_threads=pool.address))
-    threads = code.index(most(least(wanted, pool.scalar()), 1))
-    for word, value in enumerate([zero, zero, one, run, start, stop, items, scratch_bytes, threads]):
+    for word, value in enumerate([one, zero, one, run, stop, items, scratch_bytes, threads, counters]):
         (job + word).store(value)
     for (table, kind, name), count, first in zip(tables, counts, (zero, counts[0]), strict=True):
         for n in code.range(count):
@@ -124,7 +127,7 @@ def _dispatch() -> Code:
         error = _ask(api, "ThreadPool_Schedule", ctx=context, task=Value(code, ADDRESS, "@help"), data=job.address)
         with code.when(_failed(api, error)):
             _add(job + _USERS, -1)
-    code.call(Value(code, ADDRESS, "@work"), VOID, job.address, scratch)
+    code.call(Value(code, ADDRESS, "@work"), VOID, job.address, scratch, zero)
     _wait(job, items)
     _leave(job, scratch)
     code.give(_null(code))
@@ -136,33 +139,43 @@ def _help() -> Code:
     job = Pointer(code.arguments[0], "i64")
     scratch = code.call("malloc", ADDRESS, (job + _BYTES).scalar() + 64)
     with code.when(~_is_null(scratch)):
-        code.call(Value(code, ADDRESS, "@work"), VOID, job.address, scratch)
+        code.call(Value(code, ADDRESS, "@work"), VOID, job.address, scratch, _add(job + _SEATS, 1))
     _leave(job, scratch)
     code.give()
     return code
 
 
 def _work() -> Code:
-    code = Code("work", 1, ADDRESS, ADDRESS)
-    job, memory = Pointer(code.arguments[0], "i64"), code.arguments[1]
+    code = Code("work", 1, ADDRESS, ADDRESS, INDEX)
+    job, memory, seat = Pointer(code.arguments[0], "i64"), *code.arguments[1:]
     scratch = Pointer(memory, "i8") + ((0 - code.emit(INDEX, f"ptrtoint {memory} to i64")) & 63)
-    run, start, stop = ((job + word).of("ptr").scalar() for word in (_RUN, _START, _STOP))
-    items, threads, seen = (job + _ITEMS).scalar(), (job + _THREADS).scalar(), Variable(_current(job + _NEXT))
-    with code.repeating(lambda: seen.get() < items):
-        # Long runs keep a thread on memory of its own, and the short ones at the end even the threads out.
-        first = seen.get()
-        count = code.index(most((code.call(stop, INDEX, first) - first) // (threads * 3), 1))
-        swap = code.emit(
-            Type("{i64, i1}"), f"cmpxchg {(job + _NEXT).address}, {first}, {first + count} acq_rel acquire"
-        )
-        with code.when(code.emit(Type("i1"), f"extractvalue {swap}, 1")):
-            _wait(job, code.call(start, INDEX, first))
+    items, threads, counters = ((job + word).scalar() for word in (_ITEMS, _THREADS, _COUNTERS))
+    stage = Variable(code.index(0))
+    with code.repeating(lambda: stage.get() < items):
+        start = stage.get()
+        stage.set(stop := code.call((job + _STOP).of("ptr").scalar(), INDEX, start))
+        for turn in code.range(threads):
+            share = (seat + turn) % threads
+            ends = Span(*(start + (stop - start) * end // threads for end in (share, share + 1)))
+            _take(job, scratch, job + (counters + share * _LINE), ends, start)
+    code.give()
+    return code
+
+
+def _take(job: Pointer, scratch: Pointer, counter: Pointer, share: Span, earlier: Value) -> None:
+    """Run what is left of a share, once the `earlier` stages' items are done. Short runs at its end even threads out."""
+    code, seen = job.address.code, Variable(_current(counter))
+    with code.repeating(lambda: code.index(most(seen.get(), share.start)) < share.stop):
+        first = code.index(most(seen.get(), share.start))
+        count = code.index(most((share.stop - first) // 3, 1))
+        text = f"cmpxchg {counter.address}, {seen.get()}, {first + count} acq_rel acquire"
+        with code.when(code.emit(Type("i1"), f"extractvalue {code.emit(Type('{i64, i1}'), text)}, 1")):
+            _wait(job, earlier)
+            run = (job + _RUN).of("ptr").scalar()
             for item in code.range(first, first + count):
                 code.call(run, VOID, code.index(item), scratch.address, (job + _BUFFERS).address)
             _add(job + _DONE, count)
-        seen.set(_current(job + _NEXT))
-    code.give()
-    return code
+        seen.set(_current(counter))
 
 
 def _wait(job: Pointer, count: Index) -> None:

@@ -19,7 +19,6 @@ from timl_jax.net.net import Net
 # The values in a batch's largest feature map. On a CPU, they should stay in the cache.
 _CPU_VALUES, _ACCELERATOR_VALUES = 2**19, 2**26
 # Whole batches keep the cores busier than XLA's threads do within one, and overlap reading with computing.
-_WDIV = 1
 _POOL = ThreadPoolExecutor(min((os.cpu_count() or 1) + 1, 8), "timl")
 
 
@@ -56,7 +55,7 @@ def _batch_size(model: Predictor) -> int:
     placed = next((leaf for leaf in leaves if isinstance(leaf, jax.Array)), None)
     platform = jax.default_backend() if placed is None else next(iter(placed.devices())).platform
     # Each batch reads all the weights, so many weights call for larger batches.
-    values = max(_CPU_VALUES, sum(leaf.size for leaf in leaves) // _WDIV) if platform == "cpu" else _ACCELERATOR_VALUES
+    values = max(_CPU_VALUES, sum(leaf.size for leaf in leaves)) if platform == "cpu" else _ACCELERATOR_VALUES
     largest = max(map(math.prod, model.net.shapes.values()))
     return 2 ** min(max((values // largest).bit_length() - 1, 0), 10)
 

@@ -1,7 +1,7 @@
 """A chain by plain sums, which read the image where it lies and stay in registers until they are finished.
 
 A tile is a few pixels by a panel of filters. An item is a band of tiles, and some panels. It copies its part of the
-image only to pad it or to gate it.
+image only to pad it. A gate multiplies the weights as they are loaded, and so goes only with windows of one pixel.
 """
 
 import dataclasses
@@ -17,14 +17,14 @@ from timl_jax._windows import Slide
 from timl_jax.kernels.conv import planning
 from timl_jax.kernels.conv.chain import Chain, Operands, Packed
 from timl_jax.kernels.conv.product import ask_ahead
-from timl_jax.kernels.kernel import Span, Stage, Target, blocks, vector_start
+from timl_jax.kernels.kernel import Span, Stage, Target, blocks
 from timl_jax.kernels.language import Code, Index, Pointer, Value, Variable, least
 
 # In floats: what a band may read and write, the most that it may copy, and the weights that are worth asking for.
 _BAND, _MOST_COPIED, _MANY_WEIGHTS = 2**16, 2**18, 2**14
 # Rows that lie a multiple of this many floats apart compete for one set of the cache, which has room for so many.
 _PAGE, _WAYS = 1024, 8
-_ITEMS = 8
+_ITEMS, _UNROLLED = 8, 7
 
 
 class _Side(NamedTuple):
@@ -99,7 +99,7 @@ class _Plan:
     def copied(self) -> int:
         """The floats that an item copies."""
         pads = any(max(side.slide.before, side.slide.overhang) > 0 for side in (self.rows, self.cols))
-        return self.rows.reach * self.cols.reach * self.channels if pads or self.chain.gated else 0
+        return self.rows.reach * self.cols.reach * self.channels if pads else 0
 
     @property
     def bands(self) -> int:
@@ -122,7 +122,7 @@ class _Plan:
         """Estimate the time on one core, with the weights of `planning`."""
         cost, tall, items = planning.CYCLES, self.rows.tile * self.cols.tile, math.prod(self.grid)
         tiles = self.images * self.rows.tiles * self.cols.tiles * self.panels
-        slots = planning.issue_slots(tall, self.wide) * (2 if tall >= _WAYS and self.channels % _PAGE == 0 else 1)
+        slots = planning.issue_slots(tall + self.chain.gated, self.wide) * (2 if tall >= _WAYS and self.channels % _PAGE == 0 else 1)
         panel = self.depth * self.wide * self.lanes
         products = tiles * (self.depth * slots * cost["multiply-adds"] + 4 * cost["register blocks"] + tall * self.wide)
         rereads = tiles * panel * planning.overflow(panel, planning.NEAR)
@@ -185,46 +185,40 @@ def _item(
     strides = plan.strides(rows.slide.size, cols.slide.size)
     if plan.copied:
         corner = rows.origin(down), cols.origin(across)
-        _copy(plan, source, arrays.gate and arrays.gate + image * plan.channels, *corner, scratch)
+        _copy(plan, source, *corner, scratch)
         source, strides = scratch, plan.strides(rows.reach, cols.reach)
     steps = strides[0] * rows.slide.stride, strides[1] * cols.slide.stride
     places = list(itertools.product(range(rows.tile), range(cols.tile)))
+    gate = arrays.gate and arrays.gate + image * plan.channels
     for panel in code.range(*Span.of(part, plan.item_panels, plan.panels)):
         weights = arrays.weights + panel * (plan.weights // plan.panels)
         for i, top in rows.each(code, down):
             for j, left in cols.each(code, across):
                 first = source + ((top - corner[0]) * steps[0] + (left - corner[1]) * steps[1])
                 offsets = [row * steps[0] + col * steps[1] for row, col in places]
-                sums = _multiply(plan, first, offsets, strides, weights, i * cols.band + j)
+                sums = _multiply(plan, first, offsets, strides, weights, gate, i * cols.band + j)
                 _finish(plan, dict(zip(places, sums, strict=True)), arrays, (image, top, left), panel)
 
 
-def _copy(plan: _Plan, image: Pointer, gate: Pointer | None, top: Index, left: Index, to: Pointer) -> None:
+def _copy(plan: _Plan, image: Pointer, top: Index, left: Index, to: Pointer) -> None:
     """Copy what the band at a window reads, with zeros off the image."""
     code, (rows, cols), lanes = to.address.code, (plan.rows.slide, plan.cols.slide), plan.lanes
     planes, pixel = (plan.channels, 1) if plan.chain.planar else (1, plan.channels)
     length, start = plan.cols.reach * pixel, (left * cols.stride - cols.before) * pixel
-    # A gate repeats with each pixel, so its runs are pixels. Otherwise they are rows.
-    run = pixel if gate else length
     for plane in code.range(planes):
         for line in code.range(plan.rows.reach):
             row = code.index(top * rows.stride - rows.before + line)
-            size = row.within(rows.size).pick(cols.size * pixel, 0)
-            source = image + (plane * rows.size + row) * (cols.size * pixel)
-            for number in code.range(length // run):
-                for vector in code.range(blocks(run, lanes)):
-                    place = number * run + (channel := vector_start(vector, run, lanes))
-                    if gate:
-                        value = (source + (start + place)).load(min(run, lanes)) * (gate + channel).load(
-                            min(run, lanes)
-                        )
-                    else:
-                        value = (source + (start + place)).load_where(code.lanes_within(start + place, size))
-                    (to + ((plane * plan.rows.reach + line) * length + place)).store(value, min(run, lanes))
+            size = row.within(rows.size).pick(cols.size * pixel, 0).astype("i32").splat()
+            source = image + ((plane * rows.size + row) * (cols.size * pixel) + start)
+            places = Variable(code.index(start).astype("i32").splat() + code.integers(range(lanes)))
+            for vector in code.range(blocks(length, lanes)):  # the last sticks out, to where the next line will be
+                value = (source + vector * lanes).load_where(places.get().within(size))
+                (to + ((plane * plan.rows.reach + line) * length + vector * lanes)).store(value)
+                places.add(lanes)
 
 
 def _multiply(
-    plan: _Plan, first: Pointer, pixels: Sequence[int], strides: Sequence[int], weights: Pointer, turn: Index
+    plan: _Plan, first: Pointer, pixels: Sequence[int], strides: Sequence[int], weights: Pointer, gate: Pointer | None, turn: Index
 ) -> list[list[Value]]:
     """Give the sums of some pixels' windows for a panel. This tile has a `turn` among those of its band."""
     code, panel = first.address.code, plan.wide * plan.lanes
@@ -236,6 +230,8 @@ def _multiply(
         if plan.weights >= _MANY_WEIGHTS:
             ask_ahead(weights + plan.depth * panel, turn * plan.depth + step, panel, plan.rows.band * plan.cols.band)
         vectors = [(weights + step * panel + n * plan.lanes).load() for n in range(plan.wide)]
+        if gate:
+            vectors = [vector * (gate + step).scalar().splat() for vector in vectors]
         for pixel, own in zip(pixels, totals, strict=True):
             factor = (first + offset + pixel).scalar().splat()
             for total, vector in zip(own, vectors, strict=True):
@@ -249,7 +245,7 @@ def _taps(code: Code, axes: Sequence[tuple[int, int]]) -> Iterator[tuple[Index, 
     while outer and (outer[-1][0] == 1 or outer[-1][1] == count * stride):
         count *= outer.pop()[0]
     for number, offset in _taps(code, outer) if outer else [(0, 0)]:
-        for n in code.range(count):
+        for n in code.range(count, unroll=_UNROLLED):
             yield number * count + n, offset + n * stride
 
 
