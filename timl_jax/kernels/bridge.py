@@ -59,7 +59,8 @@ def _launcher(kernel: Kernel) -> Launch:
 
     def launch(*arrays: jax.Array) -> Sequence[jax.Array]:
         # The code has its sizes built in, and would run past the end of anything smaller.
-        if (given := [Buffer(x.shape, x.dtype.name) for x in arrays]) != list(kernel.inputs):
+        given = [Buffer(x.shape, x.dtype.name) for x in arrays]
+        if len(given) != len(kernel.inputs) or not all(map(Buffer.takes, kernel.inputs, given)):
             raise TypeError(f"the kernel {kernel.name} takes {kernel.inputs}, got {given}")
         return call(*arrays)[: len(kernel.outputs)]
 

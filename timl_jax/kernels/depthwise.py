@@ -16,14 +16,14 @@ import numpy as np
 from timl_jax._windows import Slide
 from timl_jax.kernels.conv.chain import Chain, Operands, Packed
 from timl_jax.kernels.conv.convolution import Convolution
-from timl_jax.kernels.kernel import Kernel, Span, Stage, Target, blocks, round_up
+from timl_jax.kernels.kernel import LINE, Kernel, Span, Stage, Target, blocks, round_up
 from timl_jax.kernels.language import Code, Index, Pointer, Value, Variable, unravel
 from timl_jax.kernels.pixels import Channels, Sums, item_pixels, over, under
 
 # The code grows with the square of a window's width, and with the stride.
 _WIDEST = 32
-# The vectors of sums that a strip keeps in registers, and the floats in a cache line.
-_SUMS, _LINE = 10, 16
+# The vectors of sums that a strip keeps in registers.
+_SUMS = 10
 
 
 class _Link(NamedTuple):
@@ -94,7 +94,7 @@ def packed(chain: Chain, target: Target) -> Packed:
             channels.store(arrays.y + place, block, list(finished))
 
     stages, floats = [Stage((_items(convolution)[0],), body)], math.prod(convolution.shapes["w"])
-    return Packed(chain, chain.kernel("depthwise", floats, stages, cycles), lambda w: w.reshape(len(w), -1).T.ravel())
+    return Packed(chain, chain.kernel("depthwise", stages, cycles), floats, lambda w: w.reshape(len(w), -1).T.ravel())
 
 
 def _cut(convolution: Convolution, target: Target) -> tuple[Channels, _Strips, float]:
@@ -118,7 +118,7 @@ def _loader(channels: Channels, row: Pointer, block: Index) -> Callable[[int], l
 def _prefetch(channels: Channels, pixels: Pointer, columns: int, block: Index) -> None:
     """Ask for a block's share of some pixels, in the order of memory. Strips are read in one that hardware misses."""
     first = pixels + block * (columns * channels.size)
-    for offset in range(0, columns * channels.size, _LINE):
+    for offset in range(0, columns * channels.size, LINE):
         (first + offset).prefetch()
 
 

@@ -16,6 +16,10 @@ Count = TypeVar("Count", int, np.ndarray)
 _ELEMENTS = {"float32": "float", "int32": "i32", "int8": "i8", "uint8": "i8", "bool": "i8"}
 # The floats that an item of a streaming kernel covers: enough to hide the cost of claiming it.
 ITEM_FLOATS = 2**13
+# The floats in a cache line.
+LINE = 16
+# In the shape of an input, a size that the code does not depend on.
+ANY_SIZE = -1
 
 
 class Target(NamedTuple):
@@ -30,6 +34,10 @@ class Buffer(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: str = "float32"
+
+    def takes(self, given: "Buffer") -> bool:
+        """Tell whether an array fits."""
+        return given == self or (self.shape == (ANY_SIZE,) and (len(given.shape), given.dtype) == (1, self.dtype))
 
 
 class Span(NamedTuple):

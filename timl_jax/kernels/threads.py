@@ -55,7 +55,7 @@ _NO_MEMORY = "timl-jax could not allocate the scratch memory of a CPU kernel"
 _SEATS, _DONE, _USERS, _RUN, _STOP, _ITEMS, _BYTES, _THREADS, _COUNTERS, _BUFFERS = range(10)
 _LINE = 8
 # A thread is worth waking for about this much work.
-_CYCLES_A_THREAD = 40_000
+_CYCLES_A_THREAD = 25_000
 _HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
+import numpy as np
 from jaxtyping import Array
 
 from timl_jax._checks import Shape
@@ -13,6 +14,10 @@ from timl_jax.kernels.kernel import Target
 from timl_jax.layers._contract import Arrays, Context, Layer
 from timl_jax.ops.layout import channels_first
 from timl_jax.ops.pooling import pooled
+
+
+class Unlinked(Exception):
+    """A kernel cannot be linked, of which the user has been warned."""
 
 
 class Launches(NamedTuple):
@@ -27,37 +32,40 @@ class Launches(NamedTuple):
 class PackedConv(Layer, layout="NHWC"):
     """A chain, on a CPU and at test. Its inputs are the image, then any residual, then any gate.
 
-    Its parameters are packed `weights` and an `offset`. The image is reshaped to fit, and the result to `output`.
+    Its one parameter is the `store` of a net's packed weights, of which its own start at a `line`. The image is
+    reshaped to fit, and the result to `output`.
     """
 
     chain: Chain
     target: Target
     tile: int
     output: Shape
+    line: int = 0
 
-    @property
-    def launches(self) -> Launches | None:
-        """Its kernels, or None if they cannot be linked."""
+    @functools.cached_property
+    def launches(self) -> Launches:
+        """Its kernels. If they cannot be linked, this raises `Unlinked`."""
         return _launches(self.chain, self.target, self.tile)
 
     def shape(self, *shapes: Shape) -> Shape:
         return self.output
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
-        assert self.launches
         (packed, run, _), chain, (x, *rest) = self.launches, self.chain, inputs
         if chain.gated and not packed.chain.gated:
             x = x * rest.pop()
         x = channels_first(x) if packed.chain.planar else x
-        arrays = zip([x, params["weights"], params["offset"], *rest], packed.kernel.inputs, strict=True)
-        (y,) = run(*(array.reshape(buffer.shape) for array, buffer in arrays))
+        arrays = zip([x, *rest], packed.kernel.inputs[2:], strict=True)
+        (y,) = run(params["store"], np.int32(self.line), *(array.reshape(buffer.shape) for array, buffer in arrays))
         if chain.pool and not packed.chain.pool:
             y = pooled(y, chain.pool, "NHWC")
         return y.reshape(len(y), *self.output[1:], self.output[0]), state
 
 
 @functools.lru_cache(maxsize=1024)
-def _launches(chain: Chain, target: Target, tile: int) -> Launches | None:
+def _launches(chain: Chain, target: Target, tile: int) -> Launches:
     packed = inference.fastest(chain, target, tile)
     run, transform = bridge.launcher(packed.kernel), packed.transform and bridge.launcher(packed.transform)
-    return None if run is None or (packed.transform and transform is None) else Launches(packed, run, transform)
+    if run is None or (packed.transform and transform is None):
+        raise Unlinked
+    return Launches(packed, run, transform)

@@ -74,7 +74,7 @@ def over_batches(job: Job, model: Predictor, arrays: Sequence[Any], batch_size: 
     def run(start: int) -> Any:
         batch = [padded(array[start : start + size], size) for array in arrays]
         result = program(weights, *batch, min(total - start, size))
-        return jax.tree.map(np.asarray, result)
+        return np.asarray(result) if isinstance(result, jax.Array) else jax.tree.map(np.asarray, result)
 
     if total <= size:
         return [run(0)]

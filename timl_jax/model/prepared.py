@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 import jax
 
+from timl_jax._checks import is_traced
 from timl_jax._programs import MOST_KEPT, kept
 from timl_jax.kernels import bridge
 from timl_jax.layers import Context, Layer
 from timl_jax.layers._contract import Arrays
+from timl_jax.layers._packed import PackedConv, Unlinked
 from timl_jax.net.call import Options, call, check_images
 from timl_jax.net.lowering import Step
 from timl_jax.net.net import Net
@@ -39,11 +41,19 @@ class Job(NamedTuple):
     layer: str | None = None
 
 
+class _Packed(NamedTuple):
+    """The store of packed weights, and the parameters and the state of the steps that have their own."""
+
+    store: jax.Array
+    params: Arrays
+    state: Arrays
+
+
 @dataclasses.dataclass
 class _Entry:
     sources: list[jax.Array]
     program: Callable[..., Any]
-    weights: list[jax.Array]
+    weights: _Packed
     used: float = 0.0
 
 
@@ -53,38 +63,42 @@ _entries = weakref.WeakKeyDictionary[object, dict[tuple[Job, int], _Entry]]()
 
 def prepared(job: Job, owner: object, weights: tuple[Arrays, Arrays], batch: int) -> tuple[Callable[..., Any], Any]:
     """Give a job's `program(weights, *batch, count)`, and the weights for it. No copy outlives their `owner`."""
-    sources, wide = jax.tree.leaves(weights), jax.enable_x64.value
-    entry = _entries.get(owner, {}).get((job, batch))
-    # The dicts of a model can be changed in place, and its arrays cannot.
-    if wide or entry is None or len(sources) != len(entry.sources) or any(map(operator.is_not, sources, entry.sources)):
-        device = None if wide else _one_cpu(sources)
-        if device is None or (target := bridge.target()) is None:
+    # The dicts of a model can be changed in place, and JAX's arrays cannot. This is quicker than `jax.tree.leaves`.
+    dicts = [own for tree in weights for own in tree.values()]
+    sources = [leaf for own in dicts for leaf in (own.values() if isinstance(own, dict) else [own])]
+    entry = None if jax.enable_x64.value else _entries.get(owner, {}).get((job, batch))
+    if entry is None or len(sources) != len(entry.sources) or any(map(operator.is_not, sources, entry.sources)):
+        if (entry := _entry(job, weights, sources, batch)) is None:
             return kept(_plain, job, shapes=batch), weights
-        job.net.check_weights(*weights)
-        steps = pack(job.net, weights, _wanted(job), batch, target, device)
-        state = {step.owner: weights[1][step.owner] for step in steps if step.owner in weights[1]}
-        arrays, structure = jax.tree.flatten(([step.params for step in steps], state))
-        layers = tuple((step.layer, step.owner) for step in steps)
-        entry = _Entry(sources, kept(_packed, job, layers, structure), arrays)
         _keep(owner, (job, batch), entry)
     entry.used = time.monotonic()
     return entry.program, entry.weights
 
 
-def _one_cpu(leaves: Sequence[Any]) -> jax.Device | None:
-    """Give the CPU that holds all of some arrays. NumPy's are on none, since they may change at any time."""
-    if not all(isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+def _entry(job: Job, weights: tuple[Arrays, Arrays], sources: list[Any], batch: int) -> _Entry | None:
+    """Pack weights that are JAX's arrays on one CPU. NumPy's may change at any time."""
+    if jax.enable_x64.value or not all(isinstance(leaf, jax.Array) and not is_traced(leaf) for leaf in sources):
         return None
-    devices = {device for leaf in leaves for device in leaf.devices()}
-    return device if len(devices) == 1 and (device := devices.pop()).platform == "cpu" else None
+    devices = list({device for leaf in sources for device in leaf.devices()})
+    if len(devices) != 1 or devices[0].platform != "cpu" or (target := bridge.target()) is None:
+        return None
+    job.net.check_weights(*weights)
+    try:
+        steps, store = pack(job.net, weights, _wanted(job), batch, target, devices[0])
+    except Unlinked:
+        return None
+    params = {step.layer.name: step.params for step in steps if step.params}
+    state = {step.owner: weights[1][step.owner] for step in steps if step.owner in weights[1]}
+    program = kept(_packed, job, tuple((step.layer, step.owner) for step in steps))
+    return _Entry(sources, program, _Packed(store, params, state))
 
 
 def _keep(owner: object, key: tuple[Job, int], entry: _Entry) -> None:
     with _lock:
         others = [(each.used, own, name) for own in _entries.values() for name, each in own.items()]
-        room = _MOST_BYTES - sum(array.nbytes for array in entry.weights)
+        room = _MOST_BYTES - entry.weights.store.nbytes
         for place, (_, own, name) in enumerate(sorted(others, key=operator.itemgetter(0), reverse=True), 1):
-            room -= sum(array.nbytes for array in own[name].weights)
+            room -= own[name].weights.store.nbytes
             if room < 0 or place >= MOST_KEPT:
                 del own[name]
         _entries.setdefault(owner, {})[key] = entry
@@ -101,15 +115,15 @@ def _plain(job: Job, weights: tuple[Arrays, Arrays], *batch: jax.Array) -> Any:
     return job.fn(*job.options, functools.partial(_forward, outputs), *batch)
 
 
-def _packed(
-    job: Job, layers: Sequence[tuple[Layer, str]], structure: Any, arrays: list[jax.Array], *batch: jax.Array
-) -> Any:
-    (params, state), net = jax.tree.unflatten(structure, arrays), job.net
-    steps = [Step(layer, own, owner) for (layer, owner), own in zip(layers, params, strict=True)]
+def _packed(job: Job, layers: Sequence[tuple[Layer, str]], weights: _Packed, *batch: jax.Array) -> Any:
+    net, steps = job.net, []
+    for layer, owner in layers:
+        own = {"store": weights.store} if isinstance(layer, PackedConv) else weights.params.get(layer.name, {})
+        steps.append(Step(layer, own, owner))
 
     def outputs(x: jax.Array) -> Arrays:
         check_images(x.shape, net.input_shape, "the net")
-        return run(net, steps, state, x, Context(conv_method=net.conv_method), (), {}, _wanted(job))[0]
+        return run(net, steps, weights.state, x, Context(conv_method=net.conv_method), (), {}, _wanted(job))[0]
 
     return job.fn(*job.options, functools.partial(_forward, outputs), *batch)
 

@@ -7,6 +7,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,10 +15,11 @@ import numpy as np
 from timl_jax import layers as L
 from timl_jax._programs import kept
 from timl_jax._windows import Windows
+from timl_jax.kernels.bridge import Launch
 from timl_jax.kernels.conv.chain import Chain
 from timl_jax.kernels.conv.convolution import Convolution
 from timl_jax.kernels.conv.toom_cook import LARGEST_TILE, PRECISE_TILE
-from timl_jax.kernels.kernel import Target, round_up
+from timl_jax.kernels.kernel import LINE, Target, blocks
 from timl_jax.layers._contract import Arrays
 from timl_jax.layers._fused import Fused
 from timl_jax.layers._packed import PackedConv
@@ -25,50 +27,41 @@ from timl_jax.net.graph import INPUT, Graph
 from timl_jax.net.lowering import Step, as_fused, lower
 
 _TILES = {"auto": LARGEST_TILE, "precise": PRECISE_TILE}
-# In floats. JAX takes memory that is aligned like this as it is.
-_ALIGNMENT = 16
+
+
+class _Weighted(NamedTuple):
+    """A chain's OIHW weights and its offsets."""
+
+    layer: PackedConv
+    kernel: np.ndarray
+    offset: np.ndarray
 
 
 def pack(
     net: Graph, weights: tuple[Arrays, Arrays], wanted: Collection[str], batch: int, target: Target, device: jax.Device
-) -> list[Step]:
-    """Give the steps at test for a batch of one size, with the weights that they have not kept on a `device`."""
+) -> tuple[list[Step], jax.Array]:
+    """Give the steps at test for a batch of one size, and the store that is the parameter of each `PackedConv`."""
     params, state = weights
     steps = {step.layer.name: step for step in lower(net.layers, net.shapes, params, wanted)}
     readers = collections.Counter([*wanted, *(source for step in steps.values() for source in step.layer.inputs)])
     fusible = (step._replace(layer=fused) for step in steps.values() if (fused := as_fused(step.layer, net.shapes)))
-    followers, folded = {step.layer.inputs[0]: step for step in fusible}, {}
+    followers, chains, line = {step.layer.inputs[0]: step for step in fusible}, [], 0
     for step in list(steps.values()):
         if (layer := _alone(net, step, batch, target)) is None:
             continue
         source = layer.inputs[0]
         after = followers.get(layer.name) if readers[layer.name] == 1 else None
-        gate = _gate(net, steps.get(source)) if readers[source] == 1 and type(step.layer) is L.Conv else None
         if after and isinstance(after.layer, Fused):
+            del steps[layer.name]
             layer = _followed(layer, after.layer)
-        if gate:
+        if readers[source] == 1 and type(step.layer) is L.Conv and (gate := _gate(net, steps.get(source))):
+            del steps[source]
             chain = dataclasses.replace(layer.chain, gated=True)
             layer = dataclasses.replace(layer, chain=chain, inputs=(gate[0], *layer.inputs[1:], gate[1]))
-        if layer.launches:
-            for gone in [step.layer.name] * bool(after) + [source] * bool(gate):
-                del steps[gone]
-            kernel, offset = _folded(_filters(net, step), step.params.get("bias", 0), after, state)
-            folded[layer.name] = {"weights": layer.launches.packed.arrange(kernel), "offset": offset}
-            steps[layer.name] = Step(layer, {}, "")
-    placed = _placed(folded, device)
-    return _transformed([step._replace(params=placed.get(name, step.params)) for name, step in steps.items()])
-
-
-def _placed(tree: Arrays, device: jax.Device) -> Arrays:
-    """Put arrays side by side in one block of memory, for which NumPy asks for huge pages if it is large."""
-    arrays, structure = jax.tree.flatten(tree)
-    starts = np.cumsum([0, *(round_up(array.size, _ALIGNMENT) for array in arrays)])
-    block = np.empty(starts[-1] + _ALIGNMENT, np.float32)
-    block = block[-(block.ctypes.data // block.itemsize) % _ALIGNMENT :]
-    views = [block[start : start + array.size] for start, array in zip(starts, arrays, strict=False)]
-    for view, array in zip(views, arrays, strict=True):
-        view[...] = array
-    return jax.tree.unflatten(structure, jax.device_put(views, device, may_alias=True))
+        steps[layer.name] = Step(layer := dataclasses.replace(layer, line=line), {}, "")
+        chains.append(_Weighted(layer, *_folded(_filters(net, step), step.params.get("bias", 0), after, state)))
+        line += blocks(layer.chain.header + layer.launches.packed.floats, LINE)
+    return list(steps.values()), _store(chains, line, device)
 
 
 def _alone(net: Graph, step: Step, batch: int, target: Target) -> PackedConv | None:
@@ -126,15 +119,20 @@ def _folded(kernel: np.ndarray, bias: Arrays, after: Step | None, state: Arrays)
     return kernel, offset.astype(np.float32)
 
 
-def _transformed(steps: list[Step]) -> list[Step]:
-    """Run the weights' transforms, all in one program."""
-    todo = [step for step in steps if isinstance(layer := step.layer, PackedConv) and layer.launches.transform]
-    if todo:
-        program = kept(_transforms, tuple(step.layer for step in todo))
-        for step, weights in zip(todo, program([step.params["weights"] for step in todo]), strict=True):
-            step.params["weights"] = weights
-    return steps
+def _store(chains: Sequence[_Weighted], lines: int, device: jax.Device) -> jax.Array:
+    """Pack weights into one array. NumPy asks for huge pages for it, and JAX takes it as it is if it is aligned."""
+    store = np.zeros((lines + 1) * LINE, np.float32)
+    store = store[-(store.ctypes.data // store.itemsize) % LINE :][: lines * LINE]
+    packed = [layer.launches.packed.arrange(kernel) for layer, kernel, _ in chains]
+    if places := [place for place, each in enumerate(chains) if each.layer.launches.transform]:
+        program = kept(_transformed, tuple(chains[place].layer.launches.transform for place in places))
+        for place, weights in zip(places, program(jax.device_put([packed[n] for n in places], device)), strict=True):
+            packed[place] = np.asarray(weights)
+    for (layer, _, offset), weights in zip(chains, packed, strict=True):
+        own = store[layer.line * LINE :]
+        own[: len(offset)], own[layer.chain.header :][: len(weights)] = offset, weights
+    return jax.device_put(store, device, may_alias=True)
 
 
-def _transforms(layers: Sequence[PackedConv], weights: Sequence[jax.Array]) -> list[jax.Array]:
-    return [layer.launches.transform(each)[0] for layer, each in zip(layers, weights, strict=True)]
+def _transformed(transforms: Sequence[Launch], weights: Sequence[jax.Array]) -> list[jax.Array]:
+    return [transform(each)[0] for transform, each in zip(transforms, weights, strict=True)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from timl_jax.kernels.activations import ACTIVATIONS
 from timl_jax.kernels.conv.convolution import Convolution
-from timl_jax.kernels.kernel import Buffer, Kernel, Stage
+from timl_jax.kernels.kernel import ANY_SIZE, LINE, Buffer, Kernel, Stage, round_up
 from timl_jax.kernels.language import Code, Pointer, Value
 from timl_jax.kernels.pool import Pool
 
@@ -49,30 +49,35 @@ class Chain:
             return functools.reduce(Value.__add__, values) / len(values)
         return functools.reduce(lambda a, b: ((b > a) | ~b.equals(b)).pick(b, a), values)
 
-    def kernel(
-        self, name: str, weights: int, stages: Sequence[Stage], cycles: float, shared: int = 0, private: int = 0
-    ) -> Kernel:
-        """Make a kernel of stages whose bodies take `(code, *item, scratch, operands)`, for so many packed floats."""
+    @property
+    def header(self) -> int:
+        """The floats from the offsets to the packed weights, which follow them."""
+        return round_up(self.convolution.filters, LINE)
+
+    def kernel(self, name: str, stages: Sequence[Stage], cycles: float, shared: int = 0, private: int = 0) -> Kernel:
+        """Make a kernel of stages whose bodies take `(code, *item, scratch, operands)`.
+
+        Each argument adds to the time of a call, so all of a net's weights share one `store`. The inputs are that, the
+        `LINE` in it at which this chain's offsets start, `x`, and then any residual and any gate.
+        """
         convolution = self.convolution
         batch, height, width, channels = convolution.shapes["x"]
-        inputs = {
-            "x": (batch, channels, height, width) if self.planar else (batch, height, width, channels),
-            "weights": (weights,),
-            "offset": (convolution.filters,),
-        }
+        images = {"x": (batch, channels, height, width) if self.planar else (batch, height, width, channels)}
         if self.residual:
-            inputs["residual"] = convolution.shapes["y"]
+            images["residual"] = convolution.shapes["y"]
         if self.gated:
-            inputs["gate"] = batch, channels
+            images["gate"] = batch, channels
 
         def body(stage: Stage, code: Code, *arguments: Pointer) -> None:
             first = len(stage.grid) + 1
-            operands = Operands(**dict(zip([*inputs, "y", "shared"], arguments[first:], strict=False)))
-            stage.body(code, *arguments[:first], operands)
+            store, line, *rest = arguments[first:]
+            offset = store + line.scalar().astype("i64") * LINE
+            named = dict(zip([*images, "y", "shared"], rest, strict=False))
+            stage.body(code, *arguments[:first], Operands(weights=offset + self.header, offset=offset, **named))
 
-        named = [Stage(stage.grid, functools.partial(body, stage)) for stage in stages]
-        output = Buffer((batch, *self.out, convolution.filters))
-        return Kernel(name, [*map(Buffer, inputs.values())], [output], named, cycles, shared, private)
+        inputs = [Buffer((ANY_SIZE,)), Buffer((), "int32"), *map(Buffer, images.values())]
+        stages = [stage._replace(body=functools.partial(body, stage)) for stage in stages]
+        return Kernel(name, inputs, [Buffer((batch, *self.out, convolution.filters))], stages, cycles, shared, private)
 
 
 class Operands(NamedTuple):
@@ -88,9 +93,10 @@ class Operands(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """A kernel for a chain, and the way to its weights: from OIHW through `arrange`, and then any `transform`."""
+    """A kernel for a chain, and the way to its `floats` of weights: from OIHW through `arrange` and any `transform`."""
 
     chain: Chain
     kernel: Kernel
+    floats: int
     arrange: Callable[[np.ndarray], np.ndarray]
     transform: Kernel | None = None

@@ -122,7 +122,9 @@ class _Plan:
         """Estimate the time on one core, with the weights of `planning`."""
         cost, tall, items = planning.CYCLES, self.rows.tile * self.cols.tile, math.prod(self.grid)
         tiles = self.images * self.rows.tiles * self.cols.tiles * self.panels
-        slots = planning.issue_slots(tall + self.chain.gated, self.wide) * (2 if tall >= _WAYS and self.channels % _PAGE == 0 else 1)
+        slots = planning.issue_slots(tall + self.chain.gated, self.wide) * (
+            2 if tall >= _WAYS and self.channels % _PAGE == 0 else 1
+        )
         panel = self.depth * self.wide * self.lanes
         products = tiles * (self.depth * slots * cost["multiply-adds"] + 4 * cost["register blocks"] + tall * self.wide)
         rereads = tiles * panel * planning.overflow(panel, planning.NEAR)
@@ -139,8 +141,8 @@ def packed(chain: Chain, target: Target) -> Packed | None:
         return None
     plan = min(plans, key=_Plan.cycles)
     stages = [Stage(plan.grid, functools.partial(_item, plan))]
-    kernel = chain.kernel("direct", plan.weights, stages, plan.cycles(), private=plan.copied + target.lanes)
-    return Packed(chain, kernel, functools.partial(_arranged, plan))
+    kernel = chain.kernel("direct", stages, plan.cycles(), private=plan.copied + target.lanes)
+    return Packed(chain, kernel, plan.weights, functools.partial(_arranged, plan))
 
 
 def _plans(chain: Chain, target: Target) -> Iterator[_Plan]:
@@ -218,7 +220,13 @@ def _copy(plan: _Plan, image: Pointer, top: Index, left: Index, to: Pointer) -> 
 
 
 def _multiply(
-    plan: _Plan, first: Pointer, pixels: Sequence[int], strides: Sequence[int], weights: Pointer, gate: Pointer | None, turn: Index
+    plan: _Plan,
+    first: Pointer,
+    pixels: Sequence[int],
+    strides: Sequence[int],
+    weights: Pointer,
+    gate: Pointer | None,
+    turn: Index,
 ) -> list[list[Value]]:
     """Give the sums of some pixels' windows for a panel. This tile has a `turn` among those of its band."""
     code, panel = first.address.code, plan.wide * plan.lanes

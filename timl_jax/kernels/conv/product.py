@@ -10,10 +10,10 @@ import functools
 from typing import Generic, NamedTuple
 
 from timl_jax.kernels.conv.slots import Block, Move, Slots
-from timl_jax.kernels.kernel import ITEM_FLOATS, Count, Span, Stage, blocks, round_up, vector_start
+from timl_jax.kernels.kernel import ITEM_FLOATS, LINE, Count, Span, Stage, blocks, round_up, vector_start
 from timl_jax.kernels.language import Code, Index, Pointer, Variable
 
-_LINE, _STEPS_AHEAD = 16, 8
+_STEPS_AHEAD = 8
 
 
 class Product(NamedTuple):
@@ -85,7 +85,7 @@ class Plan(Generic[Count]):
         """
         height, depth, width = self.extents
         left = self.left_line * (depth if self.product.transposed else height) + self.product.cols.lanes
-        left, right, result = ((blocks(size, _LINE) | 1) * _LINE for size in (left, depth * width, height * width))
+        left, right, result = ((blocks(size, LINE) | 1) * LINE for size in (left, depth * width, height * width))
         return left, right, result
 
     @functools.cached_property
@@ -224,7 +224,7 @@ def ask_ahead(panel: Pointer, step: Index, floats: int, rounds: int) -> None:
     A step reads `floats` of a panel. Weights come from far memory, and the first round would wait for them all.
     """
     share = blocks(floats, rounds)
-    for offset in range(0, share, _LINE):
+    for offset in range(0, share, LINE):
         (panel + step * share + offset).prefetch(2)
 
 

@@ -39,11 +39,10 @@ def packed(chain: Chain, option: Option, index: int) -> Packed:
 
     stages = [Stage(stage.grid, functools.partial(body, stage)) for stage in product.stages(plan)]
     floats, cycles = plan.encoded[1], planning.cycles(option.work)[index]
-    kernel = chain.kernel("tiled", floats, stages, cycles, sum(plan.shared), sum(plan.private))
+    kernel = chain.kernel("tiled", stages, cycles, sum(plan.shared), sum(plan.private))
     weights = Buffer((math.prod(chain.convolution.shapes["w"]),))
-    return Packed(
-        chain, kernel, np.ravel, Kernel("pack", [weights], [Buffer((floats,))], [product.packing(plan)], floats)
-    )
+    transform = Kernel("pack", [weights], [Buffer((floats,))], [product.packing(plan)], floats)
+    return Packed(chain, kernel, floats, np.ravel, transform)
 
 
 def _decode(
