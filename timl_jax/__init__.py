@@ -32,6 +32,7 @@ from timl_jax.ops.pooling import max_pool, mean_pool, undo_mean_pool
 from timl_jax.ops.ranking import count_correct, top_n
 from timl_jax.ops.remainder import remainder, remainder_inplace
 from timl_jax.ops.unpooling import max_pool_with_indices, max_unpool, undo_max_pool
+from timl_jax.rewriting.accelerate import accelerate
 from timl_jax.train.fit import fit
 from timl_jax.train.history import History
 from timl_jax.train.step import make_train_step
@@ -45,6 +46,7 @@ __all__ = [
     "Timer",
     "TimlError",
     "TrainState",
+    "accelerate",
     "allocate",
     "augment",
     "batch_norm",

@@ -198,7 +198,7 @@ class _Block:
 
     def _area(self, pool: Pool, row: Index, col: Index) -> Value:
         area: Index = 1
-        for slide, window in zip(pool.windows, (row, col), strict=True):
+        for slide, window in zip(pool.windows, (row, col), strict=True) if pool.count_padding is not None else ():
             low, high = (-slide.before, slide.size + slide.after) if pool.count_padding else (0, slide.size)
             start = window * slide.stride - slide.before
             whole = low <= -slide.before and slide.size + slide.overhang <= high

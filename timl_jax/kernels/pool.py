@@ -8,11 +8,11 @@ from timl_jax.kernels.language import Code, Index, Value, Variable
 
 
 class Pool(NamedTuple):
-    """The maximum or the mean of each window."""
+    """The maximum or the mean of each window. A `count_padding` of None divides by nothing, for the sum."""
 
     kind: Literal["max", "mean"]
     windows: Windows
-    count_padding: bool = True
+    count_padding: bool | None = True
 
 
 class Largest:

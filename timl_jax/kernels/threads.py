@@ -1,7 +1,7 @@
 """The native side of a call: from XLA's call frame to a kernel's items, run on XLA's own threads.
 
 Each thread has a share of each stage's items, so that one kernel after another it works on the part of an image that
-its own cache holds. When that is done it takes from the other shares, so an item waits only for others that are running.
+its own cache holds. Then it takes from the other shares, so an item waits only for others that are running.
 A helper that starts late finds nothing left, and nobody waits for a thread that is busy elsewhere.
 """
 
@@ -163,7 +163,7 @@ def _work() -> Code:
 
 
 def _take(job: Pointer, scratch: Pointer, counter: Pointer, share: Span, earlier: Value) -> None:
-    """Run what is left of a share, once the `earlier` stages' items are done. Short runs at its end even threads out."""
+    """Run what is left of a share, after the `earlier` stages' items. The short runs at its end even threads out."""
     code, seen = job.address.code, Variable(_current(counter))
     with code.repeating(lambda: code.index(most(seen.get(), share.start)) < share.stop):
         first = code.index(most(seen.get(), share.start))

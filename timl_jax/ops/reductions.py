@@ -73,22 +73,24 @@ def undo_maxima(cotangent: jax.Array, winner: jax.Array, windows: Windows, axes:
     return taps.reduce_grid(read, jnp.add, [cotangent, winner], [s.readers()[::-1] for s in windows], axes)
 
 
-def divisors(slide: Slide, count_padding: bool) -> np.ndarray:
+def divisors(slide: Slide, count_padding: bool | None) -> np.ndarray:
     """Count the taps that each window averages over, along one axis."""
+    if count_padding is None:
+        return np.ones(slide.count, int)
     return (slide.positions < slide.size + slide.after if count_padding else slide.inside).sum(0)
 
 
-def areas(windows: Windows, count_padding: bool, dtype: DTypeLike) -> jax.Array:
+def areas(windows: Windows, count_padding: bool | None, dtype: DTypeLike) -> jax.Array:
     """Count the taps that each window averages over."""
     down, across = (jnp.asarray(divisors(slide, count_padding), dtype) for slide in windows)
     return jnp.outer(down, across)
 
 
-def _divided(x: jax.Array, windows: Windows, axes: Axes, count_padding: bool) -> jax.Array:
+def _divided(x: jax.Array, windows: Windows, axes: Axes, count_padding: bool | None) -> jax.Array:
     return x / along(areas(windows, count_padding, x.dtype), axes.row, x.ndim)
 
 
-def means(x: jax.Array, windows: Windows, axes: Axes, count_padding: bool) -> jax.Array:
+def means(x: jax.Array, windows: Windows, axes: Axes, count_padding: bool | None) -> jax.Array:
     """Mean-pool an array of any layout."""
     total = _checks.widened(x)
     for each in passes(windows):
@@ -96,7 +98,7 @@ def means(x: jax.Array, windows: Windows, axes: Axes, count_padding: bool) -> ja
     return stored(_divided(total, windows, axes, count_padding)).astype(x.dtype)
 
 
-def undo_means(cotangent: jax.Array, windows: Windows, axes: Axes, count_padding: bool) -> jax.Array:
+def undo_means(cotangent: jax.Array, windows: Windows, axes: Axes, count_padding: bool | None) -> jax.Array:
     """Share each window's cotangent among its pixels."""
     share = _divided(_checks.widened(cotangent), windows, axes, count_padding)
     for each in reversed(passes(windows)):

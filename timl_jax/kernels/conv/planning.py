@@ -25,7 +25,7 @@ CYCLES = {
     "weights scattered": 0.9,
     "weight points": 3.2,
     "runs of weights": 22,
-    "packed reads": 0.3,
+    "packed reads": 0.7,
     "shared writes": 0.5,
     "shared reads": 0.07,
     "spills": 0.15,

@@ -1,0 +1,1 @@
+"""Other people's JAX functions, with their convolutions and poolings run by ours."""
