@@ -27,11 +27,11 @@ def drawn(rng, depthwise=False):
     return x, w, y, windows, options | {"groups": groups}
 
 
-def check(build, target, x, w, y, windows, options):
+def check(build, target, x, w, y, windows, options, order=(0, 1, 2, 3)):
     dx, dw = reference.conv2d(x, w, y, **options)
-    given, expected = {"x": last(x), "w": w, "y": last(y)}, {"x": last(dx), "w": dw}
+    given, expected = {"x": last(x), "w": w.transpose(order), "y": last(y)}, {"x": last(dx), "w": dw.transpose(order)}
     for result, wanted in (expected | {"y": last(reference.conv2d(x, w, **options))}).items():
-        kernel = build(Convolution(result, len(x), windows, x.shape[1], len(w), options["groups"]))
+        kernel = build(Convolution(result, len(x), windows, x.shape[1], len(w), options["groups"], order))
         (found,) = run(kernel, target, *(given[name] for name in given if name != result))
         if wanted.any():
             assert_close(found, wanted, 1e-4)
@@ -48,7 +48,7 @@ def test_any_plan_for_any_geometry_matches_float64(seed):
         option = convolution.option(tilings[rng.integers(len(tilings))], target)
         return convolution.kernel(option, int(rng.integers(len(option.plans.rows))))
 
-    check(any_plan, target, *drawn(rng))
+    check(any_plan, target, *drawn(rng), order=tuple(rng.permutation(4).tolist()) if seed % 2 else (0, 1, 2, 3))
 
 
 @pytest.mark.parametrize("seed", SEEDS[::3])

@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import io
 import multiprocessing
 import re
@@ -17,8 +18,10 @@ from tests import reference
 from tests.helpers import assert_close, compilations, cpu_mesh, normal, refuses, tiny_net
 from tests.nets import Gate
 from timl_jax import layers as L
+from timl_jax._programs import MOST_KEPT, kept
 from timl_jax.data import Dataset, Transform
 from timl_jax.train import run
+from timl_jax.train.optimizer import Rates, Rules, default_optimizer
 
 LINEAR = timl.Net((1, 8, 8), [L.Dense(10)])
 STILL = optax.sgd(0.0)
@@ -43,6 +46,47 @@ def test_the_seed_decides_the_weights_and_nothing_compiles_twice(digits):
     assert not compiled
     chex.assert_trees_all_equal(first, again)
     assert not np.array_equal(first.params["dense1"]["weight"], other.params["dense1"]["weight"])
+
+
+def test_another_rate_or_length_compiles_nothing_and_still_counts(digits):
+    data, net = (
+        Dataset(digits.train.images[:32].repeat(2, 2).repeat(2, 3), digits.train.labels[:32]),
+        LINEAR.with_input_shape((16, 16)),
+    )
+    first = fit(net, data, validation=data)[1].step_loss
+    with compilations() as compiled:
+        faster = fit(net, data, validation=data, learning_rate=0.03)[1].step_loss
+        still, shifted = (fit(net, data, validation=data, learning_rate=0, epochs=n)[1].loss for n in (9, 10))
+    assert not compiled
+    assert faster[0] == first[0] and faster[1] != first[1]
+    assert np.ptp(still) < 1e-5 and np.ptp(shifted) > 1e-3
+
+
+@pytest.mark.parametrize("steps", [3, 57])
+@pytest.mark.parametrize("linear", [False, True])
+def test_the_default_rates_follow_optaxs_schedules(steps, linear):
+    rise, rest = steps // 10, steps - steps // 10
+    fall = optax.linear_schedule(0.5, 0, rest) if linear else optax.cosine_decay_schedule(0.5, rest)
+    schedule = optax.join_schedules([optax.linear_schedule(0.02, 0.5, rise), fall], [rise])
+    optimizer, ones = default_optimizer(Rules("head", linear=linear)), {"body": jnp.ones(()), "head": jnp.ones(())}
+
+    def step(state, _):  # under a constant gradient, Adam moves by its rate
+        return optimizer.update(ones, state, ones, rates=Rates(0.5, steps, 3.0))[::-1]
+
+    expected = -jax.vmap(schedule)(jnp.arange(steps))
+    assert_close(jax.lax.scan(step, optimizer.init(ones), length=steps)[1], [expected, 3 * expected], 1e-4)
+
+
+def test_only_the_latest_programs_are_kept():
+    def scaled(factor, x):
+        return x * factor
+
+    def alive():
+        gc.collect()
+        return sum("scaled" in each.hlo_modules()[0].name for each in jax.devices()[0].client.live_executables())
+
+    assert [kept(scaled, n)(2) for n in range(MOST_KEPT + 3)] == [2 * n for n in range(MOST_KEPT + 3)]
+    assert alive() == MOST_KEPT
 
 
 @pytest.mark.parametrize("class_weight", [None, "balanced", {"3": 5.0, 4: 0.0}])

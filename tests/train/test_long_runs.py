@@ -65,18 +65,21 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
 
 @pytest.mark.parametrize("at_a_prompt", [True, False])
 def test_ctrl_c_is_checkpointed_and_returns_only_at_a_prompt(tmp_path, monkeypatch, undisturbed, at_a_prompt):
-    path, run_steps = tmp_path / "checkpoint", run.run_steps
+    path, kept = tmp_path / "checkpoint", run.kept
 
-    def interrupted(*arguments):
-        result = run_steps(*arguments)
-        if result[0].step == 10:
-            signal.raise_signal(signal.SIGINT)
-        return result
+    def interrupting(*static, **options):
+        def interrupted(*arguments):
+            result = program(*arguments)
+            if result[0].step == 10:
+                signal.raise_signal(signal.SIGINT)
+            return result
 
-    interrupted.lower = run_steps.lower
+        interrupted.lower = (program := kept(*static, **options)).lower
+        return interrupted
+
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     with monkeypatch.context() as patch:
-        patch.setattr(run, "run_steps", interrupted)
+        patch.setattr(run, "kept", interrupting)
         patch.setattr(run, "_CALL_SECONDS", 0)
         if at_a_prompt:
             patch.setattr(sys, "ps1", ">>> ", raising=False)

@@ -12,6 +12,7 @@ import jax
 
 from timl_jax._display import note, printable
 from timl_jax._errors import TimlError, on_the_command_line
+from timl_jax.cli._cache import keeping_compiled
 from timl_jax.cli._parser import parser
 
 _INTERRUPTED = 130
@@ -23,7 +24,8 @@ def run() -> NoReturn:
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)
-    status = main()
+    with keeping_compiled():
+        status = main()
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

@@ -3,7 +3,6 @@
 import concurrent.futures
 import ctypes
 import functools
-import hashlib
 import re
 import threading
 import warnings
@@ -49,7 +48,7 @@ def _launcher(kernel: Kernel) -> Launch:
     host = machine.host()
     text = module(*kernel.functions(host.target.lanes), threads.handler(kernel))
     # JAX's compilation cache keys a program by the names in it, so a name must stand for the code and the CPU.
-    name = f"timl_{kernel.name}_{hashlib.sha256((host.identity + text).encode()).hexdigest()[:32]}"
+    name = f"timl_{kernel.name}_{host.digest(text)}"
     if name not in _registered:
         (handler,) = host.load(text, ["handler"], {"dispatch": _dispatch()})
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(handler)), platform="cpu")

@@ -1,14 +1,24 @@
 """LLVM, which is loaded on first use: from assembly text to the addresses of machine code."""
 
+import contextlib
 import functools
+import hashlib
 import itertools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
+from timl_jax._files import replacing
 from timl_jax.kernels.kernel import Target
 
 
 class Machine:
-    """The compiler for this process's CPU. Its code is never freed, since XLA may hold any of it."""
+    """The compiler for this process's CPU. Its code is never freed, since XLA may hold any of it.
+
+    Attributes:
+        folder: where machine code is kept for later processes, if anywhere. Whoever sets it vouches for its files.
+    """
+
+    folder: Path | None = None
 
     def __init__(self) -> None:
         import llvmlite.binding as llvm
@@ -35,6 +45,31 @@ class Machine:
 
         It raises a `RuntimeError` if the code needs a symbol that neither `imports` nor the process has.
         """
+        library = self._llvm.JITLibraryBuilder().add_object_img(self._code(text))
+        for name, address in (imports or {}).items():
+            library.import_symbol(name, address)
+        for name in names:
+            library.export_symbol(name)
+        linked = library.link(self._linker, f"timl{next(self._names)}")
+        addresses = [linked[name] for name in names]
+        linked.detach()
+        return addresses
+
+    def digest(self, text: str) -> str:
+        """Name a module's machine code, which depends on the CPU and on LLVM too."""
+        return hashlib.sha256((self.identity + text).encode()).hexdigest()[:32]
+
+    def _code(self, text: str) -> bytes:
+        if self.folder is None:
+            return self._compile(text)
+        with contextlib.suppress(OSError):
+            return (self.folder / f"{self.digest(text)}.o").read_bytes()
+        code = self._compile(text)
+        with contextlib.suppress(OSError), replacing(self.folder / f"{self.digest(text)}.o") as temporary:
+            temporary.write_bytes(code)
+        return code
+
+    def _compile(self, text: str) -> bytes:
         llvm = self._llvm
         with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
             module.triple, module.data_layout = self._machine.triple, str(self._machine.target_data)
@@ -47,15 +82,7 @@ class Machine:
             passes.add_instruction_combine_pass()
             passes.add_simplify_cfg_pass()
             passes.run(module, llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options()))
-            library = llvm.JITLibraryBuilder().add_object_img(self._machine.emit_object(module))
-        for name, address in (imports or {}).items():
-            library.import_symbol(name, address)
-        for name in names:
-            library.export_symbol(name)
-        linked = library.link(self._linker, f"timl{next(self._names)}")
-        addresses = [linked[name] for name in names]
-        linked.detach()
-        return addresses
+            return bytes(self._machine.emit_object(module))
 
 
 @functools.cache

@@ -84,7 +84,8 @@ def _entry(job: Job, weights: tuple[Arrays, Arrays], sources: list[Any], batch: 
         return None
     job.net.check_weights(*weights)
     try:
-        steps, store = pack(job.net, weights, _wanted(job), batch, target, devices[0])
+        with jax.ensure_compile_time_eval():  # a call under `jit` by mistake must leave no tracer here
+            steps, store = pack(job.net, weights, _wanted(job), batch, target, devices[0])
     except Unlinked:
         return None
     params = {step.layer.name: step.params for step in steps if step.params}
@@ -97,9 +98,11 @@ def _keep(owner: object, key: tuple[Job, int], entry: _Entry) -> None:
     with _lock:
         others = [(each.used, own, name) for own in _entries.values() for name, each in own.items()]
         room = _MOST_BYTES - entry.weights.store.nbytes
-        for place, (_, own, name) in enumerate(sorted(others, key=operator.itemgetter(0), reverse=True), 1):
+        programs = {entry.program}
+        for _, own, name in sorted(others, key=operator.itemgetter(0), reverse=True):
+            programs.add(own[name].program)
             room -= own[name].weights.store.nbytes
-            if room < 0 or place >= MOST_KEPT:
+            if room < 0 or len(programs) > MOST_KEPT:
                 del own[name]
         _entries.setdefault(owner, {})[key] = entry
 

@@ -46,7 +46,6 @@ class _Form(NamedTuple):
     problem: Problem
     spare: tuple[Pair, ...]
     numbers: lax.ConvDimensionNumbers
-    method: str
 
 
 def faster(lhs: Shape, rhs: Shape, out: Shape, **params: Any) -> Callable[..., jax.Array] | None:
@@ -74,8 +73,11 @@ def faster(lhs: Shape, rhs: Shape, out: Shape, **params: Any) -> Callable[..., j
     else:
         return None
     axes = [_Axis(1, 1, 1, 1, 0, 1)] * (4 - len(lhs)) + [_Axis(*map(int, each)) for each in zip(*sides, strict=True)]
-    method = "precise" if lax.Precision.HIGHEST in np.ravel(params["precision"]) else "auto"
-    form = _Form(result, Problem(_windows(axes), *widths), tuple(axis.spare for axis in axes), numbers, method)
+    weights = list(numbers.out_spec if result == "w" else numbers.rhs_spec)
+    weights[:2] = weights[:2] if result == "y" else weights[1::-1]
+    order = np.argsort(weights if len(lhs) == 4 else [*weights[:2], -1, weights[2]])
+    problem = Problem(_windows(axes), *widths, order=tuple(order.tolist()))
+    form = _Form(result, problem, tuple(axis.spare for axis in axes), numbers)
     return functools.partial(_run, form)
 
 
@@ -88,9 +90,11 @@ def _windows(axes: Sequence[_Axis]) -> Windows:
 @functools.partial(jax.jit, static_argnums=0)
 def _run(form: _Form, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     (lhs_spec, rhs_spec, out_spec), groups, flat = form.numbers, form.problem.groups, lhs.ndim == 3
+    rhs = jnp.flip(rhs, rhs_spec[2:]) if form.result == "x" else rhs
     lhs, rhs = (x.transpose(spec) for x, spec in [(lhs, lhs_spec), (rhs, rhs_spec)])
     lhs, rhs = (x[:, :, None] if flat else x for x in (lhs, rhs))
-    ours = functools.partial(convolve, result=form.result, problem=form.problem, method=form.method)
+    # Large tiles round more, which would tip more ReLUs and maxima the other way and so change a gradient.
+    ours = functools.partial(convolve, result=form.result, problem=form.problem, method="precise")
 
     def grown(images: jax.Array, sign: int) -> jax.Array:
         ends = [(sign * low, sign * high, 0) for low, high in [(0, 0), *form.spare, (0, 0)]]
@@ -100,7 +104,7 @@ def _run(form: _Form, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         out = ours(grown(lhs.transpose(0, 2, 3, 1), -1), rhs).transpose(0, 3, 1, 2)
     elif form.result == "x":
         weights = lax.collapse(rhs.reshape(groups, -1, *rhs.shape[1:]).swapaxes(1, 2), 0, 2)
-        out = grown(ours(jnp.flip(weights, (2, 3)), lhs.transpose(0, 2, 3, 1)), 1).transpose(0, 3, 1, 2)
+        out = grown(ours(weights, lhs.transpose(0, 2, 3, 1)), 1).transpose(0, 3, 1, 2)
     else:
         out = ours(grown(lhs.transpose(1, 2, 3, 0), -1), rhs.transpose(1, 2, 3, 0)).swapaxes(0, 1)
     return (out[:, :, 0] if flat else out).transpose(np.argsort(out_spec))

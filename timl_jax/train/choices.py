@@ -17,8 +17,8 @@ from timl_jax.model.objective import Objective
 from timl_jax.net.net import Net
 from timl_jax.train.batches import Feed, Source
 from timl_jax.train.optimizer import Rates, default_optimizer
-from timl_jax.train.recipe import Recipe, is_trained, tuning_rate, usual_batch_size
-from timl_jax.train.step import TrainStep
+from timl_jax.train.recipe import Recipe, is_trained, may_shift, tuning_rate, usual_batch_size
+from timl_jax.train.step import Dials, TrainStep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,22 +59,33 @@ class Choices:
             return bool(self.freeze_statistics)
         return self.learning_rate is None or self.learning_rate <= 2 * tuning_rate(start)
 
-    def rates(self, recipe: Recipe, net: Net, steps: int) -> Rates | None:
-        """Give the default optimiser's settings, if it is the one that runs."""
-        return recipe.rates(self.learning_rate, steps, net.matching(self.freeze)) if self.optimizer is None else None
+    def rates(self, recipe: Recipe, steps: int) -> Rates | None:
+        """Give the default optimiser's rates, if it is the one that runs."""
+        return recipe.rates(self.learning_rate, steps) if self.optimizer is None else None
 
-    def step(
-        self, recipe: Recipe, rates: Rates | None, objective: Objective, transform: Transform, feed: Feed
-    ) -> TrainStep:
+    def recorded_rates(self, recipe: Recipe, steps: int) -> tuple[Any, int, str | None] | None:
+        """Give them as a checkpoint does: the peak, the steps, and any head that has a rate of its own."""
+        rates = self.rates(recipe, steps)
+        return rates and (rates.peak, steps, recipe.head if self.learning_rate is None else None)
+
+    def dialled(self, step: TrainStep, rates: Rates | None, feed: Feed) -> tuple[TrainStep, Dials]:
+        """Give the step to compile, and what is data to it. A run too short for the shift has it, turned off."""
+        task, transform = step.objective.heads(feed.data.labels).task, step.transform or Transform()
+        # Pixels that have been through an augmentation are floats, which resizing does not round.
+        if self.augment != "auto" or rates is None or transform.resize or not may_shift(task, feed, transform):
+            return step, Dials(rates)
+        return dataclasses.replace(step, augment=shift()), Dials(rates, step.augment is not None)
+
+    def step(self, recipe: Recipe, objective: Objective, transform: Transform, feed: Feed) -> TrainStep:
         """Make the step."""
         if self.label_smoothing and not objective.heads(feed.data.labels).task.picks_one:
             raise ArgumentError(f"label_smoothing goes with classification or segmentation, not {objective.task}")
-        usual = shift() if recipe.shifts else None
+        usual, frozen = shift() if recipe.shifts else None, objective.net.matching(self.freeze)
         return TrainStep(
             objective,
-            self.optimizer if rates is None else default_optimizer(rates),
+            default_optimizer(recipe.rules(frozen)) if self.optimizer is None else self.optimizer,
             transform,
-            objective.net.matching(self.freeze),
+            frozen,
             self.compute_dtype,
             feed.placement.axis_name,
             augment=usual if self.augment == "auto" else self.augment,

@@ -112,9 +112,10 @@ def fit(
     objective = objective.weighted(defaults.class_weights(class_weight, model, train))
 
     recipe = (file and file.recipe(model)) or choices.recipe(model, objective, feed, transform, stopping.epochs)
-    rates = choices.rates(recipe, model.net, stopping.epochs * source.steps)
-    step, done = choices.step(recipe, rates, objective, transform, feed), None
+    steps, step, done = stopping.epochs * source.steps, choices.step(recipe, objective, transform, feed), None
     if file is not None:
-        model, step, done = file.open(Settings(model, step, feed, stopping, recipe, rates))
+        settings = Settings(model, step, feed, stopping, recipe, choices.recorded_rates(recipe, steps))
+        model, step, done = file.open(settings)
     done = done or Progress(first_state(model, step, feed, fits_head=recipe.fits_head, clears_head=recipe.clears_head))
-    return Run(model, step, feed, done, stopping, file).finish(progress and jax.process_index() == 0)
+    step, dials = choices.dialled(step, choices.rates(recipe, steps), feed)
+    return Run(model, step, dials, feed, done, stopping, file).finish(progress and jax.process_index() == 0)

@@ -1,6 +1,5 @@
 """Many training steps in one compiled call."""
 
-import functools
 from typing import Any
 
 import jax
@@ -10,12 +9,19 @@ from jax import lax
 from timl_jax.model.objective import Totals
 from timl_jax.model.state import TrainState
 from timl_jax.train.sharding import Placement
-from timl_jax.train.step import TrainStep
+from timl_jax.train.step import Dials, TrainStep
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def run_steps(
-    step: TrainStep, placement: Placement, state: TrainState, images: Any, labels: Any, rows: Any, start: Any, stop: Any
+    step: TrainStep,
+    placement: Placement,
+    state: TrainState,
+    dials: Dials,
+    images: Any,
+    labels: Any,
+    rows: Any,
+    start: Any,
+    stop: Any,
 ) -> tuple[TrainState, jax.Array, jax.Array]:
     """Run a `Block`'s steps from `start` until `stop`, or until one has a loss that is not finite.
 
@@ -23,10 +29,10 @@ def run_steps(
     Returns the state, the step reached, and the `Totals` of each step as a matrix.
     """
 
-    def run(state: TrainState, images: Any, labels: Any, rows: Any, start: Any, stop: Any) -> Any:
+    def run(state: TrainState, dials: Dials, images: Any, labels: Any, rows: Any, start: Any, stop: Any) -> Any:
         def take_step(carry: Any) -> Any:
             state, index, log = carry
-            state, totals = step.advance(state, *batch_at(index, images, labels, rows))
+            state, totals = step.advance(state, *batch_at(index, images, labels, rows), dials)
             return state, index + 1, log.at[index].set(jnp.array(totals, log.dtype))
 
         def unfinished(carry: Any) -> jax.Array:
@@ -36,7 +42,8 @@ def run_steps(
         log = jnp.zeros((len(rows), len(Totals._fields)), jnp.float32)
         return lax.while_loop(unfinished, take_step, (state, start, log))
 
-    return placement.mapped(run, (False, True, True, True, False, False))(state, images, labels, rows, start, stop)
+    mapped = placement.mapped(run, (False, False, True, True, True, False, False))
+    return mapped(state, dials, images, labels, rows, start, stop)
 
 
 def batch_at(index: Any, images: Any, labels: Any, rows: Any) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from timl_jax.layers._contract import Arrays
 
@@ -17,60 +18,74 @@ _SIZE = 0.5
 _ROUNDS, _POLYNOMIAL = 4, (3.4445, -4.7750, 2.0315)
 
 
-class Rates(NamedTuple):
-    """The default optimiser's settings.
+class Rules(NamedTuple):
+    """The default optimiser's settings that shape its program.
 
     Attributes:
-        peak: the learning rate after the warm-up, which takes a tenth of the `steps`.
-        head: a layer that peaks at `head_peak` instead.
+        head: the layer whose rate has a gain.
         orthogonal: the layers whose kernels follow Muon.
         skipped: the layers that get no update and no state.
         linear: whether the rate falls in a straight line, and not along a cosine.
     """
 
-    peak: float
-    steps: int
     head: str | None = None
-    head_peak: float = 0.0
     orthogonal: frozenset[str] = frozenset()
     skipped: frozenset[str] = frozenset()
     linear: bool = False
 
 
+class Rates(NamedTuple):
+    """Those that are data. The rate is at its `peak` after a tenth of the `steps`. The head's is `gain` times it."""
+
+    peak: ArrayLike
+    steps: ArrayLike
+    gain: ArrayLike = 1.0
+
+
 @functools.lru_cache(maxsize=32)  # the same optimiser object lets a second run skip compiling
-def default_optimizer(rates: Rates) -> optax.GradientTransformation:
-    """Make the optimiser. Biases and scales are not decayed."""
-    schedule, gain = _schedule(rates), rates.head_peak / rates.peak if rates.head else 1
+def default_optimizer(rules: Rules) -> optax.GradientTransformationExtraArgs:
+    """Make the optimiser, whose `update` takes `rates`. Biases and scales are not decayed."""
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        return _at(rules, extra["rates"]).update(grads, state, params)
+
+    return optax.GradientTransformationExtraArgs(_at(rules, Rates(0.0, 1)).init, update)
+
+
+def _at(rules: Rules, rates: Rates) -> optax.GradientTransformation:
+    schedule: Any = functools.partial(_rate, rules, rates)
     descent = optax.adamw(schedule, weight_decay=_WEIGHT_DECAY, mask=lambda tree: jax.tree.map(_is_kernel, tree))
-    if rates.orthogonal or rates.skipped:
+    if rules.orthogonal or rules.skipped:
         muon = optax.chain(
             optax.trace(_MOMENTUM, nesterov=True),
             optax.stateless_with_tree_map(lambda update, _: _SIZE * orthogonalized(jnp.asarray(update))),
             optax.add_decayed_weights(_WEIGHT_DECAY),
             optax.scale_by_learning_rate(schedule),
         )
-        rules: Any = {"adamw": descent, "muon": muon, "none": optax.set_to_zero()}
-        descent = optax.partition(rules, functools.partial(_rules, rates))
-    return optax.chain(descent, optax.masked(optax.scale(gain), lambda tree: {key: key == rates.head for key in tree}))
+        kinds: Any = {"adamw": descent, "muon": muon, "none": optax.set_to_zero()}
+        descent = optax.partition(kinds, functools.partial(_kinds, rules))
+    faster = optax.masked(optax.scale(rates.gain), lambda tree: {key: key == rules.head for key in tree})
+    return optax.chain(descent, faster)
 
 
-def _schedule(rates: Rates) -> optax.Schedule:
-    first, warm_up = rates.peak / 25, rates.steps // 10
-    if not rates.linear:
-        return optax.warmup_cosine_decay_schedule(first, rates.peak, warm_up, rates.steps)
-    rise = optax.linear_schedule(first, rates.peak, warm_up)
-    return optax.join_schedules([rise, optax.linear_schedule(rates.peak, 0, rates.steps - warm_up)], [warm_up])
+def _rate(rules: Rules, rates: Rates, step: jax.Array) -> jax.Array:
+    """Optax's schedules cannot take a traced number of steps."""
+    warm_up = jnp.asarray(rates.steps) // 10
+    rise = (1 + 24 * step / jnp.maximum(warm_up, 1)) / 25
+    gone = jnp.minimum((step - warm_up) / (rates.steps - warm_up), 1)
+    fall = 1 - gone if rules.linear else (1 + jnp.cos(jnp.pi * gone)) / 2
+    return rates.peak * jnp.where(step < warm_up, rise, fall)
 
 
 def _is_kernel(parameter: jax.Array) -> bool:
     return parameter.ndim > 1
 
 
-def _rules(rates: Rates, params: Arrays) -> Arrays:
+def _kinds(rules: Rules, params: Arrays) -> Arrays:
     def rule(name: str, parameter: jax.Array) -> str:
-        if name in rates.skipped:
+        if name in rules.skipped:
             return "none"
-        return "muon" if name in rates.orthogonal and _is_kernel(parameter) else "adamw"
+        return "muon" if name in rules.orthogonal and _is_kernel(parameter) else "adamw"
 
     return {name: jax.tree.map(functools.partial(rule, name), own) for name, own in params.items()}
 

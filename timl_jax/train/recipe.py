@@ -15,7 +15,7 @@ from timl_jax.model.model import Model
 from timl_jax.model.objective import Objective
 from timl_jax.net.net import Net
 from timl_jax.train.batches import Feed
-from timl_jax.train.optimizer import Rates, orthogonalizing_work
+from timl_jax.train.optimizer import Rates, Rules, orthogonalizing_work
 from timl_jax.train.start import can_fit_head
 from timl_jax.train.units import Units
 
@@ -34,7 +34,8 @@ class Recipe:
     The defaults are those of a checkpoint that has no such record.
 
     Attributes:
-        learning_rate, head, head_rate, orthogonal, linear: as in `Rates`.
+        learning_rate, head_rate: the peak rates.
+        head, orthogonal, linear: as in `Rules`.
         skips_frozen: whether frozen layers are left out of the optimiser's state.
         shifts: whether to augment with `shift()`.
         fits_head: whether a new last layer is first fitted alone, on the features that the others give.
@@ -68,7 +69,7 @@ class Recipe:
             skips_frozen=True,
             clears_head=not callable(objective.cost),  # another cost may have no gradient at zero
             label_smoothing=_SMOOTHING if by_cross_entropy else 0.0,
-            shifts=(tuning or epochs >= _EPOCHS_TO_SHIFT) and _may_shift(task, feed, transform),
+            shifts=(tuning or epochs >= _EPOCHS_TO_SHIFT) and may_shift(task, feed, transform),
         )
         if not tuning:
             orthogonal = _orthogonal(net, feed.source.batch_size) if task.has_classes else ()
@@ -100,11 +101,15 @@ class Recipe:
             return cls(_new_nets_rate(model.net))
         return cls(rates[0] if rates and rates[2] else 5e-4, last_weighted(model.net))
 
-    def rates(self, learning_rate: float | None, steps: int, frozen: Collection[str]) -> Rates:
-        """Give the default optimiser's settings. A `learning_rate` holds for every layer."""
-        peak, head = (self.learning_rate, self.head) if learning_rate is None else (float(learning_rate), None)
-        skipped = frozenset(frozen if self.skips_frozen else ())
-        return Rates(peak, steps, head, self.head_rate, frozenset(self.orthogonal), skipped, self.linear)
+    def rules(self, frozen: Collection[str]) -> Rules:
+        """Give the default optimiser's rules."""
+        return Rules(self.head, frozenset(self.orthogonal), frozenset(frozen if self.skips_frozen else ()), self.linear)
+
+    def rates(self, learning_rate: float | None, steps: int) -> Rates:
+        """Give the default optimiser's rates. A `learning_rate` holds for every layer."""
+        if learning_rate is not None:
+            return Rates(float(learning_rate), steps)
+        return Rates(self.learning_rate, steps, self.head_rate / self.learning_rate if self.head else 1.0)
 
 
 def usual_batch_size(data: Dataset, *, tuning: bool) -> int:
@@ -149,7 +154,7 @@ def _orthogonal(net: Net, batch_size: int) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _may_shift(task: _tasks.Task, feed: Feed, transform: Transform) -> bool:
+def may_shift(task: _tasks.Task, feed: Feed, transform: Transform) -> bool:
     """A number may be a position. A loader, or a random crop, augments already. A coarse mask cannot follow exactly."""
     size, targets = feed.data.image_shape[1:], feed.data.labels
     if not task.has_classes or not isinstance(feed.source.data, Dataset) or transform.crop == "random":
@@ -162,4 +167,4 @@ def tuning_rate(model: Model) -> float:
     kernels = [leaf for leaf in jax.tree.leaves(model.params) if np.ndim(leaf) > 1 and leaf.size] or [np.ones(1)]
     size = np.quantile([np.sqrt(np.square(np.asarray(kernel, np.float32)).mean()) for kernel in kernels], 0.1)
     rate = min(_TUNING_SHARE * np.nan_to_num(size), _TUNING_RATE) * max(_DEEP / len(kernels), 1)
-    return float(f"{np.clip(rate, 1e-6, _FITTED_HEAD_RATE):.0e}")  # one digit, so that like models share a compilation
+    return float(f"{np.clip(rate, 1e-6, _FITTED_HEAD_RATE):.0e}")

@@ -15,6 +15,7 @@ import numpy as np
 from timl_jax import _interrupts
 from timl_jax._display import note, progress_bar, untimed
 from timl_jax._errors import DivergenceError
+from timl_jax._programs import kept
 from timl_jax.data import Dataset
 from timl_jax.data._batches import as_batches
 from timl_jax.model.evaluation import MEASURES
@@ -26,7 +27,7 @@ from timl_jax.train.checkpoint import Checkpoint, Progress
 from timl_jax.train.history import History
 from timl_jax.train.loop import all_finite, run_steps
 from timl_jax.train.settling import settled
-from timl_jax.train.step import TrainStep
+from timl_jax.train.step import Dials, TrainStep
 from timl_jax.train.stopping import Stopping
 
 # A call pays for its scratch memory afresh, so it should be long; Ctrl-C waits for it, so not too long.
@@ -39,6 +40,7 @@ class Run:
 
     model: Model
     step: TrainStep
+    dials: Dials
     feed: Feed
     progress: Progress
     stopping: Stopping
@@ -106,15 +108,16 @@ class Run:
     def _call(self, block: Block, steps: range, bar: Any) -> int:
         """Run some steps of a block, and return how many."""
         progress, bounds = self.progress, (np.int32(steps.start), np.int32(steps.stop))
-        arguments = self.step, self.feed.placement, progress.state, *block[:3], *bounds
+        arguments = progress.state, self.dials, *block[:3], *bounds
+        program = kept(run_steps, self.step, self.feed.placement, donated=(0,), shapes=block[0].shape)
         if not self.compiled:
             with untimed(bar):
-                _interrupts.in_background(run_steps.lower(*arguments).compile).result()
+                _interrupts.in_background(program.lower(*arguments).compile).result()
                 _release_freed_memory()
             self.compiled = True
         started = time.perf_counter()
         with _interrupts.deferred():  # the old state is donated, so the new one must be stored
-            progress.state, reached, log = run_steps(*arguments)
+            progress.state, reached, log = program(*arguments)
             self.latest = None
             totals = np.asarray(log)[steps.start : int(reached)]
             progress.totals = np.concatenate([progress.totals, totals])

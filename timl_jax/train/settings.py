@@ -18,7 +18,6 @@ from timl_jax.model.model import Model
 from timl_jax.net import identity
 from timl_jax.train import probes
 from timl_jax.train.batches import Feed
-from timl_jax.train.optimizer import Rates
 from timl_jax.train.recipe import Recipe
 from timl_jax.train.step import TrainStep
 from timl_jax.train.stopping import Stopping
@@ -41,7 +40,7 @@ class Settings:
     feed: Feed
     stopping: Stopping
     recipe: Recipe
-    rates: Rates | None
+    rates: tuple[float, int, str | None] | None
 
     @property
     def transform(self) -> Transform:
@@ -63,7 +62,7 @@ class Settings:
             "top_n": objective.top_n,
             "freeze": sorted(self.step.frozen),
             "compute_dtype": self.step.compute_dtype and jnp.dtype(self.step.compute_dtype).name,
-            RATES: self.rates and self.rates[:3],
+            RATES: self.rates,
             "label_smoothing": self.step.label_smoothing,
             "freeze_statistics": bool(self.step.freeze_statistics),
             "keep_best": self.stopping.keep_best,

@@ -5,7 +5,6 @@ The running averages of training lag behind the weights, and after a short run t
 
 import contextlib
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from timl_jax import _interrupts
+from timl_jax._programs import kept
 from timl_jax.data import Transform
 from timl_jax.layers import BatchNorm
 from timl_jax.layers._contract import Arrays
@@ -37,7 +37,8 @@ def settled(step: TrainStep, feed: Feed, transform: Transform, state: TrainState
     with contextlib.closing(feed.some_batches()) as batches:
         for batch in batches:
             with _interrupts.deferred():
-                found.append(_statistics(*options, state.params, state.state, state.key, *batch))
+                program = kept(_statistics, *options, shapes=batch[1].shape)
+                found.append(program(state.params, state.state, state.key, *batch))
     counts, states = zip(*jax.device_get(placement.own(found)), strict=True)
     pooled = {
         name: _pooled(np.array(counts) * math.prod(net.shapes[name][1:]), [each[name] for each in states])
@@ -46,7 +47,6 @@ def settled(step: TrainStep, feed: Feed, transform: Transform, state: TrainState
     return jax.device_put(pooled, placement.own(state.step).sharding)
 
 
-@functools.partial(jax.jit, static_argnums=range(5))
 def _statistics(
     net: Net, names: Sequence[str], transform: Transform, dtype: DTypeLike | None, placement: Placement, *arrays: Any
 ) -> tuple[jax.Array, Arrays]:

@@ -1,6 +1,5 @@
 """The weights that a run starts from. A new head on a trained net is first fitted alone, so that it spoils nothing."""
 
-import functools
 import math
 from typing import Any
 
@@ -11,6 +10,7 @@ import optax
 from jax import lax
 
 from timl_jax import _interrupts, _tasks, init
+from timl_jax._programs import kept
 from timl_jax.data import Transform
 from timl_jax.layers import Conv, Dense
 from timl_jax.layers._contract import Arrays
@@ -30,8 +30,6 @@ _EXAMPLES, _EXAMPLES_A_CLASS, _FEATURE_VALUES = 2048, 8, 2**26
 _ITERATIONS, _PENALTY = 100, 0.25
 _WIDE = 1024
 
-_create_state = jax.jit(TrainState.create, static_argnums=2)
-
 
 def first_state(model: Model, step: TrainStep, feed: Feed, *, fits_head: bool, clears_head: bool) -> TrainState:
     """Draw a net's weights or take a model's, and prepare a head that has never been trained."""
@@ -50,7 +48,11 @@ def first_state(model: Model, step: TrainStep, feed: Feed, *, fits_head: bool, c
         is_new |= "bias" in own and not np.any(own["bias"]) and not len(model.trained_on.digests)
         params = step.units.from_standard(params) if step.units and is_new else params
     with _interrupts.deferred():
-        return _create_state(params, state, step.optimizer, run_key)
+        return kept(_new_state, step.optimizer, shapes=model.net)(params, state, run_key)
+
+
+def _new_state(optimizer: optax.GradientTransformation, params: Arrays, state: Arrays, key: jax.Array) -> TrainState:
+    return TrainState.create(params, state, optimizer, key)
 
 
 def _is_wide(head: Arrays, model: Model) -> bool:
@@ -81,7 +83,8 @@ def _fitted(model: Model, head: Any, step: TrainStep, feed: Feed) -> Arrays:
             targets.append(np.asarray(part.labels))
         labels = jnp.asarray(np.concatenate(targets))
         labels = labels if step.units is None else step.units.standardised(labels)
-        weight, bias = _solve(step.objective, step.label_smoothing, head.bias, np.concatenate(features), labels)
+        solve = kept(_solve, step.objective, step.label_smoothing, head.bias, shapes=len(labels))
+        weight, bias = solve(np.concatenate(features), labels)
         return jax.device_get({"weight": weight.reshape(kernel)} | ({"bias": bias} if head.bias else {}))
 
 
@@ -89,7 +92,6 @@ def _features(transform: Transform, forward: Forward, images: jax.Array, count: 
     return forward(transform(images)).reshape(len(images), -1)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _solve(
     objective: Objective, smoothing: float, has_bias: bool, features: jax.Array, targets: jax.Array
 ) -> tuple[jax.Array, ...]:

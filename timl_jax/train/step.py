@@ -1,6 +1,7 @@
 """One pure training step."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from timl_jax.layers import Context
 from timl_jax.model.objective import Cost, Objective, Totals
 from timl_jax.model.state import TrainState
 from timl_jax.net.net import Net
+from timl_jax.train.optimizer import Rates
 from timl_jax.train.units import Units
 
 
@@ -29,6 +31,16 @@ class Metrics(NamedTuple):
 
     loss: Float[Array, ""]
     accuracy: Float[Array, ""]
+
+
+class Dials(NamedTuple):
+    """The options of a run that are data to its step, so that other values of them compile nothing."""
+
+    rates: Rates | None = None
+    augments: ArrayLike | None = None
+
+
+_NO_DIALS = Dials()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +75,9 @@ class TrainStep:
         state, totals = self.advance(state, images, targets, mask)
         return state, Metrics(totals.cost / totals.weight, totals.correct / totals.labelled)
 
-    def advance(self, state: TrainState, images: Any, targets: Any, mask: Any) -> tuple[TrainState, Totals]:
+    def advance(
+        self, state: TrainState, images: Any, targets: Any, mask: Any, dials: Dials = _NO_DIALS
+    ) -> tuple[TrainState, Totals]:
         """Take one step, and give the batch's totals over all devices."""
         images, targets = jnp.asarray(images), jnp.asarray(targets)
         if images.shape[:1] != targets.shape[:1]:
@@ -74,7 +88,8 @@ class TrainStep:
         if self.augment is not None:
             # Mixed labels would suggest another task.
             objective = dataclasses.replace(objective, task=objective.heads(targets).task.name)
-            images, targets = self.augmented(jax.random.fold_in(key, 2), images, targets, real)
+            change = functools.partial(self.augmented, jax.random.fold_in(key, 2), real=real)
+            images, targets = _when(dials.augments, change, images, targets)
         if self.transform is not None:
             keys = Context(seed=transform_key, axis_name=self.axis_name).keys(len(images))
             images, targets = self.transform.with_targets(images, targets, key=keys, task=objective.task)
@@ -114,8 +129,10 @@ class TrainStep:
             )
 
         # Line searches and plateau schedules want the loss too.
+        extra: dict[str, Any] = {"value": value, "grad": grads, "value_fn": value_fn}
+        extra |= {} if dials.rates is None else {"rates": dials.rates}
         updates, opt_state = optax.with_extra_args_support(self.optimizer).update(
-            grads, state.opt_state, start, value=value, grad=grads, value_fn=value_fn
+            grads, state.opt_state, start, **extra
         )
         params: Any = optax.apply_updates(start, updates)
         params = params if units is None else units.from_standard(params)
@@ -142,6 +159,14 @@ class TrainStep:
             )
         own = jnp.arange(count) + (0 if axis is None else lax.axis_index(axis) * count)
         return jax.tree.map(lambda each: each.take(own, 0, mode="clip"), result)
+
+
+def _when(flag: ArrayLike | None, change: Callable[..., Batch], *batch: jax.Array) -> Sequence[jax.Array]:
+    """Change a batch, unless there is a flag and it is false."""
+    if flag is None:
+        return change(*batch)
+    dtypes = [each.dtype for each in jax.eval_shape(change, *batch)]
+    return lax.cond(flag, lambda: tuple(change(*batch)), lambda: tuple(map(jnp.astype, batch, dtypes)))
 
 
 def _summed_over(axis_name: Hashable | None, loss: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -21,6 +21,7 @@ from timl_jax.kernels.language import Code, Index, Pointer
 
 # The shared scratch may be this many times the three arrays together, or else this many floats.
 _SHARED_TIMES, _SHARED_FLOATS = 1.25, 2**18
+OIHW = 0, 1, 2, 3
 
 
 class Option(NamedTuple):
@@ -34,7 +35,10 @@ class Option(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Convolution:
-    """The array named `result`, from the other two in the order x, w, y. Images are NHWC, and weights OIHW."""
+    """The array named `result`, from the other two in the order x, w, y. Images are NHWC.
+
+    The weights are `transpose(OIHW, order)`.
+    """
 
     result: str
     batch: int
@@ -42,6 +46,7 @@ class Convolution:
     channels: int
     filters: int
     groups: int
+    order: tuple[int, ...] = OIHW
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -55,7 +60,7 @@ class Convolution:
     @property
     def buffers(self) -> tuple[list[Buffer], list[Buffer]]:
         """A kernel's inputs and its output."""
-        shapes = self.shapes
+        shapes = self.shapes | {"w": tuple(self.shapes["w"][axis] for axis in self.order)}
         return [Buffer(shapes[name]) for name in "xwy" if name != self.result], [Buffer(shapes[self.result])]
 
     def fastest(self, target: Target, tile: int = LARGEST_TILE) -> Kernel:
@@ -86,7 +91,11 @@ class Convolution:
         images = functools.partial(Images, self.batch, self.groups, lanes=lanes)
         source = images(reads, rows.inputs, cols.inputs, rows.matrices.x, cols.matrices.x, gapless=True)
         sink = images(writes, rows.outputs, cols.outputs, rows.matrices.y, cols.matrices.y, gapless=False)
-        weights = Weights((widths[1], widths[0], *self.windows.window), reverse, rows, cols, source.slots, sink.slots)
+        later = [self.order[self.order.index(axis) + 1 :] for axis in OIHW]
+        steps = [math.prod(self.shapes["w"][axis] for axis in axes) for axes in later]
+        weights = Weights(
+            (widths[1], widths[0], *self.windows.window), steps, reverse, rows, cols, source.slots, sink.slots
+        )
         points, size = len(source.down) * len(source.across), math.prod(self.shapes[self.result])
         if self.result == "w":
             sides, moves = (source.slots, source.tiles, sink.slots), (source.encode, sink.encode, weights.decode)
@@ -129,6 +138,8 @@ class Convolution:
             f"weights {how}": vectors * rows.shape[1] * cols.shape[1] * lanes * 1.0,
             "weight points": vectors * len(rows) * len(cols) * 1.0,
         }
+        if weights.steps[0] < weights.steps[1]:  # a run is then along the filters, and the other side's blocks cut it
+            return Cost(work, ("runs of weights", self.channels), 1 if self.result == "x" else 2)
         return Cost(work, ("runs of weights", self.filters), cut_by)
 
 

@@ -24,7 +24,8 @@ from timl_jax.kernels.language import Code, Index, Pointer, Value, Variable, lea
 _BAND, _MOST_COPIED, _MANY_WEIGHTS = 2**16, 2**18, 2**14
 # Rows that lie a multiple of this many floats apart compete for one set of the cache, which has room for so many.
 _PAGE, _WAYS = 1024, 8
-_ITEMS, _UNROLLED = 8, 7
+# The most pixels and vectors in a tile, the items that let threads share well, and the most taps that are written out.
+_TALLEST, _WIDEST, _ITEMS, _UNROLLED = 14, 8, 8, 7
 
 
 class _Side(NamedTuple):
@@ -82,26 +83,26 @@ class _Plan:
     def filters(self) -> int:
         return self.chain.convolution.filters
 
-    @property
+    @functools.cached_property
     def depth(self) -> int:
         return self.channels * self.rows.slide.window * self.cols.slide.window
 
-    @property
+    @functools.cached_property
     def panels(self) -> int:
         return blocks(self.filters, self.wide * self.lanes)
 
-    @property
+    @functools.cached_property
     def weights(self) -> int:
         """The packed floats."""
         return self.panels * self.depth * self.wide * self.lanes
 
-    @property
+    @functools.cached_property
     def copied(self) -> int:
         """The floats that an item copies."""
         pads = any(max(side.slide.before, side.slide.overhang) > 0 for side in (self.rows, self.cols))
         return self.rows.reach * self.cols.reach * self.channels if pads else 0
 
-    @property
+    @functools.cached_property
     def bands(self) -> int:
         return self.images * self.rows.bands * self.cols.bands
 
@@ -110,7 +111,7 @@ class _Plan:
         """The panels of an item: all, unless the bands alone are too few to share out."""
         return blocks(self.panels, blocks(_ITEMS, self.bands) if self.bands < _ITEMS // 2 or self.bands % 2 else 1)
 
-    @property
+    @functools.cached_property
     def grid(self) -> tuple[int, int, int, int]:
         return self.images, self.rows.bands, self.cols.bands, blocks(self.panels, self.item_panels)
 
@@ -158,12 +159,15 @@ def _plans(chain: Chain, target: Target) -> Iterator[_Plan]:
         joined = 1 if chain.gated or chain.planar else images
         images, rows, cols = images // joined, Slide.over_each(1), Slide.over_each(joined * rows.size * cols.size)
     floats = convolution.channels * rows.stride * cols.stride + min(convolution.filters, 4 * target.lanes)
-    for across, wide in itertools.product(range(patch[1], min(cols.count, 14) + 1, patch[1]), range(1, 9)):
-        tall = patch[0] * across
-        if (tall + 1) * wide < target.registers and tall <= 14:
-            for pixels in (_BAND // floats // share for share in (1, 2, 4, 16)):
-                side = _evened(cols, across, pixels // patch[0])
-                yield _Plan(chain, images, _evened(rows, patch[0], pixels // side.windows), side, wide, target.lanes)
+    vectors = blocks(convolution.filters, target.lanes)
+    for across in range(patch[1], min(cols.count, _TALLEST // patch[0]) + 1, patch[1]):
+        widest = min((target.registers - 1) // (patch[0] * across + 1), _WIDEST, vectors)
+        sides = set()
+        for pixels in (_BAND // floats // share for share in (1, 2, 4, 16)):
+            side = _evened(cols, across, pixels // patch[0])
+            if (pair := (_evened(rows, patch[0], pixels // side.windows), side)) not in sides:
+                sides.add(pair)
+                yield from (_Plan(chain, images, *pair, wide, target.lanes) for wide in range(widest, widest // 2, -1))
 
 
 def _evened(slide: Slide, tile: int, windows: int) -> _Side:

@@ -1,4 +1,4 @@
-"""OIHW weights as matrices of (input channel, output channel): one for each point of a tile, and each group."""
+"""Weights as matrices of (input channel, output channel): one for each point of a tile, and each group."""
 
 import dataclasses
 import functools
@@ -19,11 +19,13 @@ class Weights:
 
     Attributes:
         shape: the (filters, channels, rows, cols) of one group.
+        steps: the floats from one index to the next along each of those.
         reverse: whether the convolution runs backward, from filters to channels.
         inputs: the matrices' rows. `outputs` are their columns.
     """
 
     shape: tuple[int, int, int, int]
+    steps: Sequence[int]
     reverse: bool
     rows: Tiling
     cols: Tiling
@@ -33,8 +35,8 @@ class Weights:
     @property
     def strides(self) -> tuple[int, int]:
         """The floats from one input channel to the next, and from one output channel to the next."""
-        taps = self.shape[2] * self.shape[3]
-        return (self.shape[1] * taps, taps) if self.reverse else (taps, self.shape[1] * taps)
+        filters, channels = self.steps[:2]
+        return (filters, channels) if self.reverse else (channels, filters)
 
     def encode(self, code: Code, array: Pointer, group: Index, rows: Span, cols: Span, block: Block) -> None:
         """Transform some filters into a block."""
@@ -55,13 +57,15 @@ class Weights:
         inputs = functools.partial(by_run, code, values, math.prod(entries), length)
         outputs = functools.partial(by_run, code, cols, self.outputs.runs, self.outputs.per_run)
         # The inner loop is the one that moves through memory in small steps.
-        if self.reverse:
+        if self.strides[1] < self.strides[0]:
             pairs = ((each, other) for each in inputs() for other in outputs())
         else:
             pairs = ((each, other) for other in outputs() for each in inputs())
         for (entry, channel), (phase, vector) in pairs:
             start = vector_start(vector, self.outputs.length, self.outputs.lanes)
-            first = array + group * math.prod(self.shape) + channel * self.strides[0] + start * self.strides[1]
+            first = (
+                array + group * (self.shape[0] * self.steps[0]) + channel * self.strides[0] + start * self.strides[1]
+            )
             point = block.at(
                 entry * length + channel - values.start, phase * self.outputs.per_run + vector - cols.start
             )
@@ -100,7 +104,7 @@ class _Filters(NamedTuple):
         """Give the address of a place in the filters, and whether it has a tap or is a zero that fills them up."""
         code, address = self.first_tap.address.code, self.first_tap
         exists = code.constant(1, Type("i1"))
-        axes = (self.weights.rows, i, self.weights.shape[3]), (self.weights.cols, j, 1)
+        axes = (self.weights.rows, i, self.weights.steps[2]), (self.weights.cols, j, self.weights.steps[3])
         for (tiling, place, step), entry, phase in zip(axes, self.entries, self.phases, strict=True):
             _, phases, window = tiling.taps.shape
             tap = code.lookup(tiling.taps.ravel().tolist(), (entry * phases + phase) * window + place)

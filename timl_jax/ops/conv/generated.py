@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 
 from timl_jax._checks import Shape
 from timl_jax.kernels import bridge, depthwise
-from timl_jax.kernels.conv.convolution import Convolution
+from timl_jax.kernels.conv.convolution import OIHW, Convolution
 from timl_jax.kernels.conv.toom_cook import LARGEST_TILE, PRECISE_TILE
 from timl_jax.ops import native
 from timl_jax.ops.conv.problem import Problem
@@ -26,7 +26,7 @@ def lower(
     if target is None:
         return None
     convolution = Convolution(result, batch, problem.windows, problem.channels, problem.filters, problem.groups)
-    merged = 1
+    merged, order = 1, OIHW
     if method == "winograd":
         built = convolution.winograd(target)
     elif depthwise.applies(convolution):
@@ -34,7 +34,8 @@ def lower(
     else:
         merged = convolution.narrow_groups(target.lanes)
         largest = PRECISE_TILE if method == "precise" else LARGEST_TILE
-        built = dataclasses.replace(convolution, groups=problem.groups // merged).fastest(target, largest)
+        order = problem.order if merged == 1 and not stack else OIHW
+        built = dataclasses.replace(convolution, groups=problem.groups // merged, order=order).fastest(target, largest)
     if (launch := bridge.launcher(built := built.stacked(stack))) is None:
         return None
     filters, channels, *window = problem.shapes["w"]
@@ -46,9 +47,13 @@ def lower(
         arrays = dict(zip("xwy".replace(result, ""), operands, strict=True))
         if merged > 1 and result != "w":
             arrays["w"] = jnp.where(diagonal, arrays["w"].reshape(squares), 0)
+        elif order != OIHW and result != "w":
+            arrays["w"] = arrays["w"].transpose(order)  # which XLA cancels against the caller's
         (found,) = launch(*(x.reshape(buffer.shape) for x, buffer in zip(arrays.values(), built.inputs, strict=True)))
         if merged > 1 and result == "w":
             found = jnp.where(diagonal, found.reshape(squares), 0).sum(3)
+        elif order != OIHW and result == "w":
+            found = found.transpose(np.argsort(order))
         return found.reshape(context.avals_out[0].shape)
 
     return mlir.lower_fun(run, multiple_results=False)(context, *operands)

@@ -8,17 +8,23 @@ from jax import lax
 
 from timl_jax._checks import Shape
 from timl_jax._windows import Windows
+from timl_jax.kernels.conv.convolution import OIHW
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """Everything about a convolution but its arrays and its batch."""
+    """Everything about a convolution but its arrays and its batch.
+
+    Weights are always OIHW. If they are a transpose of some other array, `order` gives that array's axes, and a CPU
+    kernel then reads it as it lies.
+    """
 
     windows: Windows
     channels: int
     filters: int
     groups: int = 1
     precision: lax.Precision = lax.Precision.HIGHEST
+    order: tuple[int, ...] = OIHW
 
     @property
     def shapes(self) -> dict[str, Shape]:
