@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import jax
 
-SECTIONS = ["training", "inference", "accelerate", "operators", "layers", "loops", "readers", "footprint"]
+SECTIONS = ["training", "inference", "files", "accelerate", "operators", "layers", "loops", "readers", "footprint"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Print our times beside the peers'.")
 parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)} (default: all)")

@@ -97,11 +97,31 @@ def pooling(seed):
         )
 
 
+def unpooling(seed):
+    def plain(x, layout):
+        window = [2 if letter in "HW" else 1 for letter in layout]
+        y, pull = jax.vjp(lambda x: lax.reduce_window(x, -np.inf, lax.max, window, window, "VALID"), x)
+        return pull(y)[0]
+
+    def ours(x, layout):
+        size = [x.shape[layout.index(letter)] for letter in "HW"]
+        return timl.max_unpool(*timl.max_pool_with_indices(x, 2, ceil_mode=False, layout=layout), size, layout=layout)
+
+    def theirs(x):
+        return functional.max_unpool2d(*functional.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape)
+
+    return (case._replace(gradient=False) for case in on_images("with indices, and back", ours, plain, theirs))
+
+
+def patches(x):
+    return lax.collapse(lax.conv_general_dilated_patches(x, (3, 3), (1, 1), "VALID"), 2)
+
+
 def convolution(seed):
     batch, channels, height, width = np.random.default_rng(seed).integers(9, 60, 4).tolist()
     drawn = (batch, channels, height, width), (channels, channels, 3, 3)
     for x, w in [((32, 64, 28, 28), (64, 64, 3, 3)), ((4, 12, 15, 15), (12, 12, 5, 5)), drawn]:
-        for method, layout in [("lax", "NCHW"), ("auto", "NCHW"), ("auto", "NHWC")]:
+        for method, layout in [("auto", "NCHW"), ("auto", "NHWC")]:
             numbers = {"dimension_numbers": (layout, "OIHW", layout)}
             yield Case(
                 f"conv2d {method}, {x} {layout}, {w[2]}x{w[3]}",
@@ -114,7 +134,7 @@ def convolution(seed):
         numbers = {"dimension_numbers": ("NCHW", "OIHW", "NCHW"), "transpose_kernel": True}
         yield Case(
             f"conv2d_transpose, {x}, stride 2",
-            partial(timl.conv2d_transpose, stride=2),
+            partial(timl.conv2d_transpose, stride=2, method="auto"),
             partial(lax.conv_transpose, strides=(2, 2), padding="VALID", **numbers),
             partial(functional.conv_transpose2d, stride=2),
             normal(x, w),
@@ -122,15 +142,29 @@ def convolution(seed):
         yield Case(
             f"im2col, {x}, 3x3",
             partial(timl.im2col, window=3),
-            lambda x: lax.collapse(lax.conv_general_dilated_patches(x, (3, 3), (1, 1), "VALID"), 2),
+            patches,
             partial(functional.unfold, kernel_size=3),
             normal(x),
         )
+        yield Case(
+            f"col2im, {x}, 3x3",
+            partial(timl.col2im, size=x[2:], window=3),
+            lambda columns, x=x: jax.vjp(patches, jnp.zeros(x))[1](columns)[0],
+            partial(functional.fold, output_size=x[2:], kernel_size=3),
+            normal((x[0], 9 * x[1], (x[2] - 2) * (x[3] - 2))),
+        )
+    yield Case(
+        f"correlate2d, {(size := (9 * height, 9 * width))}, 5x5",
+        partial(timl.correlate2d, mode="same"),
+        partial(jax.scipy.signal.correlate2d, mode="same"),
+        lambda a, k: functional.conv2d(a[None], k[None, None], padding="same")[0],
+        normal(size, (5, 5)),
+    )
 
 
 def others(seed):
     key = jax.random.key(seed)
-    for shape in [(2048, 1000), (64, 10)]:
+    for shape in [(2048, 1000), tuple(np.random.default_rng(seed).integers(100, 900, 2).tolist()), (64, 10)]:
         x, two = normal(shape), normal(shape, shape)
         labelled = normal(shape, then=[RNG.integers(0, shape[1], shape[0])])
         for name, *contenders in [
@@ -173,4 +207,4 @@ def others(seed):
             yield Case(f"{name}, {shape}", *contenders)
 
 
-FAMILIES = [remainder, batch_norm_stats, lrn, pooling, convolution, others]
+FAMILIES = [remainder, batch_norm_stats, lrn, pooling, unpooling, convolution, others]

@@ -18,7 +18,10 @@ PEERS = ["fastest peer", "ONNX Runtime", "OpenVINO", "PyTorch", "plain JAX"]
 
 
 def runners(model, options, with_plain=True):
-    """Give each contender as a function of NCHW pixels, which does any change of layout before it is timed."""
+    """Give each contender as a function of NCHW pixels, which does any change of layout before it is timed.
+
+    A peer then runs on those pixels, or on others of the same shape if it is given any.
+    """
     with tempfile.TemporaryDirectory() as folder:
         timl.interop.export_onnx(model, path := Path(folder, "model.onnx"), opset=20)
         settings = onnxruntime.SessionOptions()
@@ -26,23 +29,28 @@ def runners(model, options, with_plain=True):
         session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
         graph = (core := openvino.Core()).read_model(path.read_bytes())
     modules, weights = pytorch.ways(model, options), nets.plain_weights(model)
+    modules = {name: module.eval() for name, module in modules.items()}
     plain = jax.jit(lambda *arguments: jax.nn.softmax(nets.plain_apply(model.net, *arguments)[0]))
 
     def on(images):
         last, floats = np.ascontiguousarray(images.transpose(0, 2, 3, 1)), images.astype("f")
-        contenders = {"ours": functools.partial(model.predict, images)}
+        tensor, contenders = torch.tensor(images), {"ours": functools.partial(model.predict, images)}
         if with_plain:
             contenders["plain JAX"] = lambda: np.asarray(plain(*weights, last))
         if not pytorch.GPU:
             graph.reshape(list(images.shape))
             request = core.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}).create_infer_request()
-            contenders["ONNX Runtime"] = lambda: session.run(None, {"input": floats})[0]
-            contenders["OpenVINO"] = lambda: request.infer(floats, share_inputs=True)[0]
+            contenders["ONNX Runtime"] = lambda x=floats: session.run(None, {"input": np.asarray(x, "f")})[0]
+            contenders["OpenVINO"] = lambda x=floats: request.infer(np.asarray(x, "f"), share_inputs=True)[0]
         for name, module in modules.items():
-            contenders[name] = functools.partial(pytorch.predict, module.eval(), torch.tensor(images))
+            contenders[name] = lambda x=tensor, module=module: pytorch.predict(module, x)
         return contenders
 
     return on
+
+
+def with_fastest(times):
+    return times | {f"fastest peer/{way}": times[way] for way in times if way not in ("ours", "plain JAX")}
 
 
 def main(options):
@@ -55,8 +63,7 @@ def main(options):
                 # Drawn weights can give huge scores, whose probabilities magnify every rounding.
                 nets.check_same(*(np.log(each() + 1e-30) for each in (contenders["ours"], contender)))
             heavy = batch * sum(row[-1] for row in net.summary().rows) > 1e10 and not pytorch.GPU
-            times = race(contenders, rounds=3 if heavy else 7)
-            times |= {f"fastest peer/{way}": times[way] for way in times if way not in ("ours", "plain JAX")}
+            times = with_fastest(race(contenders, rounds=3 if heavy else 9))
             behind = np.median(times["ours"]) - min(np.median(times[way]) for way in times if "fastest" in way)
             report.row(name, times, f"{1e6 * behind:.0f}" if behind > 0 else "")
     for report in reports.values():

@@ -45,14 +45,19 @@ class PillowLoop(torch.utils.data.Dataset):
         return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
-def photographs(root, count, zoom):
+def photograph_loader(root, count, zoom, batch):
+    """Write some JPEGs, and give PyTorch's way to read them."""
     for number, pixels in enumerate(crops(count, (375, 500))):
         (folder := root / str(number % 10)).mkdir(exist_ok=True)
         image = Image.fromarray(pixels)
         image.resize((image.width * zoom, image.height * zoom)).save(folder / f"{number}.jpg", quality=90)
-    loader = torch.utils.data.DataLoader(
-        PillowLoop(root), 64, num_workers=os.cpu_count(), persistent_workers=True, multiprocessing_context="spawn"
+    return torch.utils.data.DataLoader(
+        PillowLoop(root), batch, num_workers=os.cpu_count(), persistent_workers=True, multiprocessing_context="spawn"
     )
+
+
+def photographs(root, count, zoom):
+    loader = photograph_loader(root, count, zoom, 64)
     return lambda: timl.data.load(root, size=224, progress=False), lambda: sum(map(len, loader))
 
 

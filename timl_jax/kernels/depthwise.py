@@ -21,7 +21,7 @@ from timl_jax.kernels.language import Code, Index, Pointer, Value, Variable, unr
 from timl_jax.kernels.pixels import Channels, Sums, item_pixels, over, under
 
 # The code grows with the square of a window's width, and with the stride.
-_WIDEST = 32
+WIDEST = 32
 # The vectors of sums that a strip keeps in registers.
 _SUMS = 10
 
@@ -70,9 +70,7 @@ class _Strips(NamedTuple):
 def applies(convolution: Convolution) -> bool:
     """Tell whether a convolution has as many groups as channels and filters, and windows that are not too wide."""
     cols = convolution.windows.cols
-    return (
-        convolution.channels == convolution.filters == convolution.groups and max(cols.window, cols.stride) <= _WIDEST
-    )
+    return convolution.channels == convolution.filters == convolution.groups and max(cols.window, cols.stride) <= WIDEST
 
 
 def kernel(convolution: Convolution, target: Target) -> Kernel:

@@ -1,5 +1,7 @@
 """im2col, its index table, and col2im."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -8,10 +10,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, Real
 
 from timl_jax import _checks
-from timl_jax._checks import IntOrPair, Pair
+from timl_jax._checks import IntOrPair, Pair, Shape
 from timl_jax._errors import ArgumentError
 from timl_jax._windows import Padding, Windows
-from timl_jax.ops import taps
+from timl_jax.kernels.columns import Columns
+from timl_jax.kernels.kernel import Kernel, Target
+from timl_jax.ops import native, taps
 from timl_jax.ops._operator import operator
 from timl_jax.ops.layout import Axes, Layout
 
@@ -34,7 +38,10 @@ def im2col_indices(
     Array([[-1,  0,  1],
            [ 0,  1, -1]], dtype=int32)
     """
-    windows = Windows.over(_checks.pair("size", size), window, stride, padding, dilation)
+    return _indices(Windows.over(_checks.pair("size", size), window, stride, padding, dilation), flip)
+
+
+def _indices(windows: Windows, flip: bool) -> jax.Array:
     pixels = jnp.arange(1, np.prod(windows.size) + 1, dtype=jnp.int32).reshape(1, *windows.size)
     return _unfold(pixels, windows, flip) - 1
 
@@ -105,7 +112,8 @@ def _im2col(
     x = _checks.floating(x)
     x = Axes.of(x, layout).move(x, Axes.of(x, "NCHW"))
     if indices is None:
-        return _unfold(x, Windows.over(x.shape[-2:], window, stride, padding, dilation), flip)
+        of = Columns(x.shape[:-2], Windows.over(x.shape[-2:], window, stride, padding, dilation), bool(flip))
+        return _in_kernel(_Move(of, fold=False), x) if _has_kernel(of, x) else _unfold(x, of.windows, flip)
     pixels, indices = jax.lax.collapse(x, x.ndim - 2), jnp.asarray(indices, jnp.int32)
     columns = taps.take_or_zero(pixels, indices, x.ndim - 2)
     columns = jnp.where(_is_valid(indices, pixels.shape[-1]), columns, jnp.nan)
@@ -125,19 +133,55 @@ def _col2im(
     layout: Layout,
 ) -> jax.Array:
     columns, (height, width) = _checks.floating(columns), _checks.pair("size", size)
-    if indices is None:
-        indices = im2col_indices(size, window, stride=stride, padding=padding, dilation=dilation, flip=flip)
-    indices = jnp.asarray(indices, jnp.int32)
+    windows = None if indices is not None else Windows.over((height, width), window, stride, padding, dilation)
+    indices = _indices(windows, flip) if windows else jnp.asarray(indices, jnp.int32)
     if columns.ndim < 2 or columns.shape[-2] % indices.shape[0] or columns.shape[-1] != indices.shape[1]:
         raise ArgumentError(
             f"columns must have shape (..., channels * {indices.shape[0]}, {indices.shape[1]}), got {columns.shape}"
         )
     planes = (*columns.shape[:-2], columns.shape[-2] // indices.shape[0])
-    wide = _checks.widened(columns).reshape(*planes, *indices.shape)
-    places = jnp.zeros((*planes, height * width), wide.dtype).at[..., indices]
-    x = places.add(wide, mode="drop", wrap_negative_indices=False)
-    x = jnp.where(_is_valid(indices, height * width), x, jnp.nan).reshape(*planes, height, width)
-    return Axes.of(x, "NCHW").move(x, Axes.of(x, layout)).astype(columns.dtype)
+    if windows and _has_kernel(of := Columns(planes, windows, bool(flip)), columns):
+        x = _in_kernel(_Move(of, fold=True), columns)
+    else:
+        x = _fold(columns, indices, planes, (height, width))
+    return Axes.of(x, "NCHW").move(x, Axes.of(x, layout))
+
+
+def _fold(columns: jax.Array, indices: jax.Array, planes: Shape, size: Pair) -> jax.Array:
+    wide, pixels = _checks.widened(columns).reshape(*planes, *indices.shape), size[0] * size[1]
+    x = jnp.zeros((*planes, pixels), wide.dtype).at[..., indices].add(wide, mode="drop", wrap_negative_indices=False)
+    return jnp.where(_is_valid(indices, pixels), x, jnp.nan).reshape(*planes, *size).astype(columns.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Move:
+    """From images to columns or, to `fold`, back."""
+
+    of: Columns
+    fold: bool
+
+    def plain(self, x: jax.Array) -> list[jax.Array]:
+        windows, flip = self.of.windows, self.of.flip
+        return [
+            _fold(x, _indices(windows, flip), self.of.planes, windows.size) if self.fold else _unfold(x, windows, flip)
+        ]
+
+    def kernel(self, target: Target) -> Kernel:
+        return self.of.kernel(target, fold=self.fold)
+
+
+def _has_kernel(of: Columns, x: jax.Array) -> bool:
+    return x.dtype == jnp.float32 and native.takes(x) and of.fits
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _in_kernel(move: _Move, x: jax.Array) -> jax.Array:
+    return native.run(move, x)[0]
+
+
+@_in_kernel.defjvp
+def _in_kernel_jvp(move: _Move, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _in_kernel(move, *primals), native.adjoint(_Move(move.of, not move.fold), [], tangents)[0]
 
 
 def _is_valid(indices: jax.Array, pixels: int) -> jax.Array:

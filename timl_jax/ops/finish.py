@@ -75,6 +75,11 @@ def finish_by_batch(
     return Normalized(_forward(Finish(x.shape, activation, pool), terms)["y"], mean, variance)
 
 
+def winners(x: jax.Array, pool: Pool) -> jax.Array:
+    """Give the tap of each window that holds its maximum."""
+    return _run(Finish(x.shape, None, pool), {"x": x}, differentiated=True)["winner"]
+
+
 def _given(**arrays: jax.Array | None) -> Named:
     return {name: x for name, x in arrays.items() if x is not None}
 

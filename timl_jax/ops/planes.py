@@ -51,6 +51,11 @@ def _areas(of: Planes) -> list[jax.Array]:
     return [reductions.areas(windows, count_padding, jnp.float32)] if kind == "mean" else []
 
 
+def winners(of: Planes, x: jax.Array) -> jax.Array:
+    """Give the tap of each window that holds its maximum."""
+    return native.run(_Forward(of, with_winner=True), x)[1]
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def pool_planes(of: Planes, x: jax.Array) -> jax.Array:
     """Pool the last two axes."""

@@ -1,5 +1,6 @@
 """Ranking of scores, and top-N accuracy."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -9,6 +10,9 @@ from jaxtyping import Array, ArrayLike, Int, Real
 
 from timl_jax import _checks
 from timl_jax._errors import ArgumentError
+from timl_jax.kernels import ranking as ranking_kernel
+from timl_jax.kernels.kernel import Kernel, Target
+from timl_jax.ops import native
 from timl_jax.ops._operator import keeps_width, operator
 
 
@@ -35,9 +39,24 @@ def top_n(scores: Real[ArrayLike, "*batch classes"], n: int = 1) -> Int[Array, "
     if scores.ndim == 0 or _checks.integer("n", n) > scores.shape[-1]:
         raise ArgumentError(f"n={n} is more than the classes in the last axis of scores {scores.shape}")
     keys = _checks.widened(scores) if _checks.is_float(scores) or scores.dtype.itemsize < 4 else scores
-    # `top_k` may rank -0.0 below 0.0, and where it ranks NaN depends on the platform.
-    best = jax.lax.top_k(jnp.where(keys == 0, 0, keys), n)[1]
-    return jnp.where(jnp.isnan(scores).any(-1, keepdims=True), -1, best)
+    ranking = _Ranking(keys.shape, int(n))
+    if keys.dtype == jnp.float32 and native.takes(keys) and ranking_kernel.fits(keys.shape, n):
+        return native.run(ranking, jax.lax.stop_gradient(keys))[0]
+    return ranking.plain(keys)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Ranking:
+    shape: _checks.Shape
+    n: int
+
+    def plain(self, keys: jax.Array) -> list[jax.Array]:
+        # `top_k` may rank -0.0 below 0.0, and where it ranks NaN depends on the platform.
+        best = jax.lax.top_k(jnp.where(keys == 0, 0, keys), self.n)[1]
+        return [jnp.where(jnp.isnan(keys).any(-1, keepdims=True), -1, best)]
+
+    def kernel(self, target: Target) -> Kernel:
+        return ranking_kernel.kernel(self.shape, self.n, target)
 
 
 def count_correct(top_labels: Int[ArrayLike, "*batch n"], labels: Int[ArrayLike, "*batch"]) -> Int[Array, ""]:

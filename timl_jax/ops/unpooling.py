@@ -1,5 +1,6 @@
 """Max pooling that records where each maximum was, and the two ways back."""
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -10,9 +11,15 @@ from jaxtyping import Array, ArrayLike, Float, Int, Real
 from timl_jax import _checks
 from timl_jax._checks import IntOrPair
 from timl_jax._windows import Padding, Windows
+from timl_jax.kernels import scatter
+from timl_jax.kernels.kernel import Kernel, Target
+from timl_jax.kernels.planes import Planes
+from timl_jax.kernels.pool import Pool
+from timl_jax.ops import finish, native, planes
 from timl_jax.ops._operator import operator
 from timl_jax.ops.fusion import stored
 from timl_jax.ops.layout import Axes, Layout, along
+from timl_jax.ops.pooling import pooled
 from timl_jax.ops.reductions import maxima, winners
 
 
@@ -43,14 +50,22 @@ def max_pool_with_indices(
     axes = Axes.of(x, layout)
     height, width = axes.size(x)
     windows = Windows.pooling((height, width), window, stride, padding, ceil_mode, output_size)
-    values = maxima(x, windows, axes)
-    tap = winners(stored(stored(jax.lax.stop_gradient(x))), jax.lax.stop_gradient(values), windows, axes).astype(
-        jnp.int32
-    )
+    values, tap = pooled(x, pool := Pool("max", windows), layout), _winners(jax.lax.stop_gradient(x), pool, layout)
     rows = tap // windows.cols.window + along(windows.rows.starts, axes.row, x.ndim)
     cols = tap % windows.cols.window + along(windows.cols.starts, axes.col, x.ndim)
     channels = along(jnp.arange(x.shape[axes.channel]), axes.channel, x.ndim)
     return Pooled(values, ((channels * height + rows) * width + cols).astype(jnp.int32))
+
+
+def _winners(x: jax.Array, pool: Pool, layout: Layout) -> jax.Array:
+    """Give the tap of each window that holds its maximum."""
+    if x.dtype == jnp.float32 and native.takes(x):
+        if layout == "NHWC":
+            return finish.winners(x, pool).astype(jnp.int32)
+        if (of := Planes(x.shape, pool)).fits:
+            return planes.winners(of, x)
+    axes = Axes.of(x, layout)
+    return winners(stored(stored(x)), maxima(x, pool.windows, axes), pool.windows, axes).astype(jnp.int32)
 
 
 def undo_max_pool(
@@ -94,15 +109,25 @@ def _checked_scatter(values: Any, indices: Any, size: IntOrPair, layout: Layout,
 def _scatter(values: Any, indices: Any, shape: _checks.Shape, layout: Layout, add: bool) -> jax.Array:
     values = _checks.floating(values)
     _checks.same_shape(values=values, indices=indices)
-    axes, pixels = Axes.of(values, layout), math.prod(shape)
+    operation, arrays = _Scatter(values.shape, shape, layout, add), (_checks.widened(values), indices.astype(jnp.int32))
+    found = native.run(operation, *arrays) if native.takes(*arrays) else operation.plain(*arrays)
+    return found[0].astype(values.dtype)
 
-    def scatter(image: jax.Array, index: jax.Array) -> jax.Array:
-        image, index = _checks.widened(image), index.astype(jnp.int32)
-        places = jnp.zeros(pixels, image.dtype).at[index]
-        valid = ((index >= 0) & (index < pixels)).all()
-        flat = jnp.where(valid, places.add(image) if add else places.set(image), jnp.nan)
-        return Axes(0, 1, 2).move(flat.reshape(shape), Axes(*(axis - values.ndim + 3 for axis in axes)))
 
-    for _ in range(values.ndim - 3):
-        scatter = jax.vmap(scatter)
-    return scatter(values, indices).astype(values.dtype)
+@dataclasses.dataclass(frozen=True)
+class _Scatter:
+    shape: _checks.Shape
+    image: _checks.Shape
+    layout: Layout
+    add: bool
+
+    def plain(self, values: jax.Array, indices: jax.Array) -> list[jax.Array]:
+        if values.ndim > 3:
+            return jax.vmap(self.plain)(values, indices)
+        pixels = math.prod(self.image)
+        places, valid = jnp.zeros(pixels, values.dtype).at[indices], ((indices >= 0) & (indices < pixels)).all()
+        flat = jnp.where(valid, places.add(values) if self.add else places.set(values), jnp.nan)
+        return [Axes(0, 1, 2).move(flat.reshape(self.image), Axes.of(values, self.layout))]
+
+    def kernel(self, target: Target) -> Kernel:
+        return scatter.kernel(self.shape, self.image, self.layout == "NHWC", self.add, target)

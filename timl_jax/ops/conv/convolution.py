@@ -11,6 +11,7 @@ from timl_jax import _checks
 from timl_jax._checks import IntOrPair
 from timl_jax._errors import ArgumentError
 from timl_jax._windows import Padding, Windows
+from timl_jax.kernels.depthwise import WIDEST
 from timl_jax.ops._operator import operator
 from timl_jax.ops.conv.choose import METHODS, Method
 from timl_jax.ops.conv.primitive import convolve
@@ -135,7 +136,9 @@ def _filter_matrix(a: jax.Array, k: jax.Array, mode: Mode, flip: bool) -> jax.Ar
         swapped = _filter_matrix(k, a, mode, flip)
         return swapped if flip else swapped[::-1, ::-1]
     padding: Padding = [(n // 2, (n - 1) // 2) for n in k.shape] if mode == "same" and flip else mode
-    return conv2d(a[None], k[None, None], padding=padding, flip=flip)[0]
+    # The depthwise kernel is a plain sum too, and XLA's convolution is slow on one channel.
+    method: Method = "precise" if jnp.result_type(a, k) == jnp.float32 and k.shape[1] <= WIDEST else "lax"
+    return conv2d(a[None], k[None, None], padding=padding, flip=flip, method=method)[0]
 
 
 def _operands(
