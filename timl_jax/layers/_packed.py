@@ -65,7 +65,7 @@ class PackedConv(Layer, layout="NHWC"):
 @functools.lru_cache(maxsize=1024)
 def _launches(chain: Chain, target: Target, tile: int) -> Launches:
     packed = inference.fastest(chain, target, tile)
-    run, transform = bridge.launcher(packed.kernel), packed.transform and bridge.launcher(packed.transform)
+    run, transform = bridge.launcher(packed.kernel), bridge.launcher(packed.transform) if packed.transform else None
     if run is None or (packed.transform and transform is None):
         raise Unlinked
     return Launches(packed, run, transform)

@@ -12,7 +12,8 @@ import jax
 from timl_jax._errors import DTypeError
 from timl_jax.rewriting.jaxprs import run_rewritten
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def accelerate(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

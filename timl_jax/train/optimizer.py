@@ -74,7 +74,7 @@ def _rate(rules: Rules, rates: Rates, step: jax.Array) -> jax.Array:
     rise = (1 + 24 * step / jnp.maximum(warm_up, 1)) / 25
     gone = jnp.minimum((step - warm_up) / (rates.steps - warm_up), 1)
     fall = 1 - gone if rules.linear else (1 + jnp.cos(jnp.pi * gone)) / 2
-    return rates.peak * jnp.where(step < warm_up, rise, fall)
+    return jnp.where(step < warm_up, rise, fall) * rates.peak
 
 
 def _is_kernel(parameter: jax.Array) -> bool:

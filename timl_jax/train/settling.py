@@ -33,7 +33,8 @@ def settled(step: TrainStep, feed: Feed, transform: Transform, state: TrainState
     norms = (layer for layer in net.layers if isinstance(layer, BatchNorm) and layer.name not in step.frozen)
     if step.freeze_statistics or not (names := tuple(layer.name for layer in norms if layer.momentum < 1)):
         return {}
-    options, found = (net, names, transform, step.compute_dtype, placement), []
+    options: tuple[Any, ...] = net, names, transform, step.compute_dtype, placement
+    found = []
     with contextlib.closing(feed.some_batches()) as batches:
         for batch in batches:
             with _interrupts.deferred():

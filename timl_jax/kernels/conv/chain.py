@@ -62,7 +62,7 @@ class Chain:
         """
         convolution = self.convolution
         batch, height, width, channels = convolution.shapes["x"]
-        images = {"x": (batch, channels, height, width) if self.planar else (batch, height, width, channels)}
+        images = {"x": (batch, channels, height, width) if self.planar else convolution.shapes["x"]}
         if self.residual:
             images["residual"] = convolution.shapes["y"]
         if self.gated:

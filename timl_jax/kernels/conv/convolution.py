@@ -21,7 +21,7 @@ from timl_jax.kernels.language import Code, Index, Pointer
 
 # The shared scratch may be this many times the three arrays together, or else this many floats.
 _SHARED_TIMES, _SHARED_FLOATS = 1.25, 2**18
-OIHW = 0, 1, 2, 3
+OIHW: tuple[int, ...] = 0, 1, 2, 3
 
 
 class Option(NamedTuple):

@@ -187,10 +187,10 @@ def _item(
     plan: _Plan, code: Code, image: Index, down: Index, across: Index, part: Index, scratch: Pointer, arrays: Operands
 ) -> None:
     rows, cols = plan.rows, plan.cols
-    source, corner = arrays.x + image * (rows.slide.size * cols.slide.size * plan.channels), (0, 0)
+    source = arrays.x + image * (rows.slide.size * cols.slide.size * plan.channels)
+    corner = (rows.origin(down), cols.origin(across)) if plan.copied else (0, 0)
     strides = plan.strides(rows.slide.size, cols.slide.size)
     if plan.copied:
-        corner = rows.origin(down), cols.origin(across)
         _copy(plan, source, *corner, scratch)
         source, strides = scratch, plan.strides(rows.reach, cols.reach)
     steps = strides[0] * rows.slide.stride, strides[1] * cols.slide.stride
@@ -277,8 +277,7 @@ def _finish(
         for col in range(0, plan.cols.tile, across):
             values = []
             for i, j in itertools.product(range(down), range(col, col + across)):
-                residual = arrays.residual and (arrays.residual + whole + start + (i * length + j) * filters).load(
-                    width
-                )
+                place = whole + start + (i * length + j) * filters
+                residual = (arrays.residual + place).load(width) if arrays.residual else None
                 values.append(chain.finished(sums[i, j][n], offset, residual))
             (arrays.y + pooled + start + col // across * filters).store(chain.pooled(values), width)

@@ -33,6 +33,10 @@ class Tile(NamedTuple):
     corner: Index
     point: Callable[[Index, Index], Pointer]
 
+    def write_point(self, p: Index, q: Index, value: Value) -> None:
+        """Store one of its points."""
+        self.point(p, q).store(value)
+
 
 @dataclasses.dataclass(frozen=True)
 class Images:
@@ -78,7 +82,7 @@ class Images:
                 read = self._joined_pixels(array + tile.corner, tile.top, tile.left * self.channels + tile.start, zeros)
             if self.down.size == self.across.size == 1:  # a block takes a piece of each pixel, which hardware misses
                 (array + tile.corner + _PIXELS_AHEAD * self.groups * self.channels).prefetch()
-            transform(code, self.down, self.across, read, lambda p, q, value, at=tile.point: at(p, q).store(value))
+            transform(code, self.down, self.across, read, tile.write_point)
 
     def decode(self, code: Code, array: Pointer, group: Index, rows: Span, cols: Span, block: Block) -> None:
         """Transform a block back into tiles, by the adjoint of `encode`. Pixels off the image are dropped."""

@@ -58,7 +58,8 @@ def _finish(chain: Chain, sink: Images, arrays: Operands, tile: Tile, channel: I
     offset = (arrays.offset + channel).load(sink.slots.width)
 
     def write(i: int, j: Index, total: Value) -> None:
-        value = chain.finished(total, offset, arrays.residual and sink.read(arrays.residual, tile, spare, i, j))
+        residual = sink.read(arrays.residual, tile, spare, i, j) if arrays.residual else None
+        value = chain.finished(total, offset, residual)
         if chain.pool:
             (kept + (i * width + j) * sink.lanes).store(value)
         else:
