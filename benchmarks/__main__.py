@@ -2,7 +2,7 @@ import argparse
 import importlib
 import os
 import platform
-from importlib.metadata import version
+from importlib.metadata import distributions
 
 import jax
 
@@ -26,7 +26,9 @@ options.wants = lambda name: any(text in name for text in options.only)
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 jax.config.update("jax_default_matmul_precision", "highest")
 
-packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "torch", "onnxruntime", "pillow"))
+found = {each.name: each.version for each in distributions()}
+peers = ("jax", "torch", "onnxruntime", "openvino", "flax", "equinox", "pillow")
+packages = ", ".join(f"{name} {found[name]}" for name in peers if name in found)
 print(f"{os.cpu_count()} cores, {platform.machine()}, {jax.devices()[0].device_kind}, {packages}")
 for section in options.sections or SECTIONS:
     print(f"\n### {section}")

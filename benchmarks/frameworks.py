@@ -5,7 +5,6 @@ import functools
 import equinox as eqx
 import flax.linen as nn
 import jax
-from flax import nnx
 
 
 class Linen(nn.Module):
@@ -27,25 +26,26 @@ class Separable(nn.Module):
         return nn.Dense(10)(x.mean((1, 2)))
 
 
-class Nnx(nnx.Module):
-    def __init__(self, rngs):
-        conv, norm = (functools.partial(kind, rngs=rngs) for kind in (nnx.Conv, nnx.BatchNorm))
-        self.stem, self.stem_norm = conv(3, 32, (5, 5), use_bias=False), norm(32)
-        self.down, self.down_norm = conv(32, 64, (3, 3), 2, use_bias=False), norm(64)
-        self.first, self.second = conv(64, 64, (3, 3)), conv(64, 64, (3, 3))
-        self.head = nnx.Linear(64, 10, rngs=rngs)
-
-    def __call__(self, x):
-        x = nnx.relu(self.down_norm(self.down(nnx.relu(self.stem_norm(self.stem(x))))))
-        x = nnx.relu(x + self.second(nnx.relu(self.first(x))))
-        return self.head(nnx.avg_pool(x, (2, 2), (2, 2)).mean((1, 2)))
-
-
 def linen(module, images):
     return jax.jit(module.init)(jax.random.key(0), images[:1]), module.apply
 
 
 def flax_nnx(images):
+    from flax import nnx  # it cannot be imported beside every JAX that Linen can
+
+    class Nnx(nnx.Module):
+        def __init__(self, rngs):
+            conv, norm = (functools.partial(kind, rngs=rngs) for kind in (nnx.Conv, nnx.BatchNorm))
+            self.stem, self.stem_norm = conv(3, 32, (5, 5), use_bias=False), norm(32)
+            self.down, self.down_norm = conv(32, 64, (3, 3), 2, use_bias=False), norm(64)
+            self.first, self.second = conv(64, 64, (3, 3)), conv(64, 64, (3, 3))
+            self.head = nnx.Linear(64, 10, rngs=rngs)
+
+        def __call__(self, x):
+            x = nnx.relu(self.down_norm(self.down(nnx.relu(self.stem_norm(self.stem(x))))))
+            x = nnx.relu(x + self.second(nnx.relu(self.first(x))))
+            return self.head(nnx.avg_pool(x, (2, 2), (2, 2)).mean((1, 2)))
+
     graph, params, rest = nnx.split(Nnx(nnx.Rngs(0)), nnx.Param, ...)
     return params, lambda params, images: nnx.merge(graph, params, rest, copy=True)(images)
 

@@ -62,8 +62,11 @@ def main(options):
             for contender in contenders.values() if batch == 1 else ():
                 # Drawn weights can give huge scores, whose probabilities magnify every rounding.
                 nets.check_same(*(np.log(each() + 1e-30) for each in (contenders["ours"], contender)))
-            heavy = batch * sum(row[-1] for row in net.summary().rows) > 1e10 and not pytorch.GPU
-            times = with_fastest(race(contenders, rounds=3 if heavy else 9))
+            work = 0 if pytorch.GPU else batch * sum(row[-1] for row in net.summary().rows)
+            rounds = 9 if work < 1e10 else 3
+            if work > 5e10 and batch > 32:  # a call takes seconds
+                rounds, contenders = 1, {way: run for way, run in contenders.items() if way != "plain JAX"}
+            times = with_fastest(race(contenders, rounds))
             behind = np.median(times["ours"]) - min(np.median(times[way]) for way in times if "fastest" in way)
             report.row(name, times, f"{1e6 * behind:.0f}" if behind > 0 else "")
     for report in reports.values():

@@ -20,7 +20,7 @@ def race(contenders, rounds=7, sample=0.04):
     """Warm each contender up, and then time them in turn, for about `sample` seconds a round."""
     for fn in contenders.values():
         seconds(fn)
-    calls = {name: int(np.clip(sample / seconds(fn), 1, 500)) for name, fn in contenders.items()}
+    calls = {name: int(np.clip(sample / seconds(fn), 1, 500)) if rounds > 1 else 1 for name, fn in contenders.items()}
     times = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, fn in contenders.items():

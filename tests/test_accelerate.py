@@ -166,13 +166,15 @@ def test_arguments_and_results_may_be_anything_and_a_second_call_compiles_nothin
     with compilations() as seen:
         fn(arrays, "second", twice=True)
     assert not seen
+    with jax.checking_leaks():
+        assert jax.jit(timl.accelerate(lambda x: x + 1))(1.0) == 2
     with refuses("takes a function", TypeError):
         timl.accelerate({"params": W})
 
 
 @pytest.mark.parametrize("name", ["Flax Linen", "Flax NNX", "Equinox", "depthwise"])
 def test_nets_of_flax_and_equinox(name):
-    pytest.importorskip("flax"), pytest.importorskip("equinox")
+    pytest.importorskip("flax.nnx" if "NNX" in name else "flax", exc_type=ImportError), pytest.importorskip("equinox")
     from benchmarks.frameworks import NETS
 
     params, logits = NETS[name](images := normal(2, 8, 8, 3))
@@ -180,7 +182,7 @@ def test_nets_of_flax_and_equinox(name):
 
 
 def test_an_nnx_model_is_updated_in_place_as_it_is_without():
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
     def loss(model, x):
         return jnp.square(model(x)).mean()
@@ -192,3 +194,24 @@ def test_an_nnx_model_is_updated_in_place_as_it_is_without():
         return step(model, X)[0], step(model, X)[0], norm.mean[...], norm.var[...]
 
     assert_close(two_steps(timl.accelerate(loss)), two_steps(loss), 1e-4)
+
+
+def test_an_nnx_model_keeps_what_it_sets_and_any_other_change_is_refused():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    class Changing(nnx.Module):
+        def __init__(self):
+            self.dropout, self.last = nnx.Dropout(0.5), nnx.data(None)
+
+        def run(self, x):
+            self.eval()
+            self.last = 2 * x
+            self.seen = nnx.Intermediate(x + 1)
+            return self
+
+    model, x = Changing(), jnp.ones(2)
+    assert timl.accelerate(model.run)(x) is timl.accelerate(functools.partial(model.run, x=2 * x))() is model
+    assert model.dropout.deterministic
+    assert_close([model.last, model.seen[...]], [4 * x, 3 * x])
+    with refuses("cannot carry back"):
+        timl.accelerate(lambda model: delattr(model, "dropout"))(model)

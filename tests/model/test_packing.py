@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import timl_jax as timl
-from tests.helpers import assert_close, compilations, normal, tiny_net
+from tests.helpers import assert_close, compilations, cpu_mesh, normal, tiny_net
 from tests.nets import Gate, busy_weights, every_layer
 from timl_jax import layers as L
 from timl_jax.kernels import bridge
@@ -72,6 +72,16 @@ def test_weights_that_change_in_place_are_packed_again_with_no_compiling():
         found = model.predict(x), other.predict(x), host.predict(x)
     assert not compiled
     assert_close(found, [as_written(model, x), as_written(other, x), first[1] + 1])
+
+
+def test_renamed_weights_are_noticed_and_a_mesh_does_no_harm():
+    model, x = placed(tiny_net()), normal(2, 1, 8, 8)
+    model.predict(x)
+    norm = model.params["batchnorm1"]
+    model.params["batchnorm1"] = dict(zip(reversed(norm), norm.values(), strict=True))
+    assert_close(model.predict(x), expected := as_written(model, x))
+    with jax.set_mesh(cpu_mesh("batch")):
+        assert_close(model.predict(x), expected)
 
 
 def test_packed_weights_go_with_their_model_or_when_there_are_too_many(monkeypatch):

@@ -54,6 +54,7 @@ class _Entry:
     sources: list[jax.Array]
     program: Callable[..., Any]
     weights: _Packed
+    names: Sequence[Hashable] = ()
     used: float = 0.0
 
 
@@ -66,10 +67,13 @@ def prepared(job: Job, owner: object, weights: tuple[Arrays, Arrays], batch: int
     # The dicts of a model can be changed in place, and JAX's arrays cannot. This is quicker than `jax.tree.leaves`.
     dicts = [own for tree in weights for own in tree.values()]
     sources = [leaf for own in dicts for leaf in (own.values() if isinstance(own, dict) else [own])]
-    entry = None if jax.enable_x64.value else _entries.get(owner, {}).get((job, batch))
-    if entry is None or len(sources) != len(entry.sources) or any(map(operator.is_not, sources, entry.sources)):
-        if (entry := _entry(job, weights, sources, batch)) is None:
+    names = [name for own in (*weights, *dicts) if isinstance(own, dict) for name in own]
+    usual = not jax.enable_x64.value and jax.sharding.get_abstract_mesh().empty
+    entry = _entries.get(owner, {}).get((job, batch)) if usual else None
+    if entry is None or names != entry.names or any(map(operator.is_not, sources, entry.sources)):
+        if not usual or (entry := _entry(job, weights, sources, batch)) is None:
             return kept(_plain, job, shapes=batch), weights
+        entry.names = names
         _keep(owner, (job, batch), entry)
     entry.used = time.monotonic()
     return entry.program, entry.weights
@@ -77,7 +81,7 @@ def prepared(job: Job, owner: object, weights: tuple[Arrays, Arrays], batch: int
 
 def _entry(job: Job, weights: tuple[Arrays, Arrays], sources: list[Any], batch: int) -> _Entry | None:
     """Pack weights that are JAX's arrays on one CPU. NumPy's may change at any time."""
-    if jax.enable_x64.value or not all(isinstance(leaf, jax.Array) and not is_traced(leaf) for leaf in sources):
+    if not all(isinstance(leaf, jax.Array) and not is_traced(leaf) for leaf in sources):
         return None
     devices = list({device for leaf in sources for device in leaf.devices()})
     if len(devices) != 1 or devices[0].platform != "cpu" or (target := bridge.target()) is None:

@@ -1,16 +1,15 @@
 """`accelerate`."""
 
 import functools
-import operator
 import sys
 from collections.abc import Callable
-from types import ModuleType
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 
 from timl_jax._errors import DTypeError
 from timl_jax.rewriting.jaxprs import run_rewritten
+from timl_jax.rewriting.nnx import run_with_objects
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -20,9 +19,9 @@ def accelerate(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Give the same function, to rounding, with its `lax` convolutions and window poolings run by our CPU kernels.
 
     It reaches inside `jit`, `scan`, `while_loop`, `cond`, `checkpoint` and custom derivatives, and may go inside or
-    outside `grad` and `vmap`. `fn` is traced as by `jit`, but its arguments and its results may be anything: Flax and
-    Equinox modules, flags and strings. What the kernels do not cover stays exactly as it was, as does everything on
-    a GPU. A value that is not finite may spread within its image, as under `conv2d(method="auto")`.
+    outside `grad` and `vmap`. `fn` is traced as by `jit`, but its arguments may be anything, and its results any
+    pytree. What the kernels do not cover stays exactly as it was, as does everything on a GPU. A value that is not
+    finite may spread within its image, as under `conv2d(method="auto")`.
 
     >>> import jax.numpy as jnp
     >>> def edges(x):
@@ -39,32 +38,7 @@ def accelerate(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         if jax.default_backend() != "cpu":
             return fn(*args, **kwargs)
         if (nnx := sys.modules.get("flax.nnx")) is not None:
-            return _with_nnx(nnx, fn, args, kwargs)
+            return run_with_objects(nnx, fn, args, kwargs)
         return run_rewritten(lambda: fn(*args, **kwargs))
 
     return accelerated
-
-
-def _with_nnx(nnx: ModuleType, *call: Any) -> Any:
-    """Flax NNX's objects change in place, which a trace may do only to its own copies. Carry the changes back."""
-
-    def is_node(value: Any) -> bool:
-        return isinstance(value, nnx.Object | nnx.Variable)
-
-    leaves, structure = jax.tree.flatten(call, is_node)
-    nodes = {place: leaf for place, leaf in enumerate(leaves) if is_node(leaf)}
-    if not nodes:
-        return run_rewritten(lambda: call[0](*call[1], **call[2]))
-
-    def on_copies() -> Any:
-        copies = nnx.clone(nodes)
-        fn, args, kwargs = jax.tree.unflatten(structure, (dict(enumerate(leaves)) | copies).values())
-        before = jax.tree.leaves(nnx.state(copies))
-        result = fn(*args, **kwargs)
-        after = jax.tree.leaves(state := nnx.state(copies))
-        return result, None if len(before) == len(after) and all(map(operator.is_, before, after)) else state
-
-    result, state = run_rewritten(on_copies)
-    if state is not None:
-        nnx.update(nodes, state)
-    return result

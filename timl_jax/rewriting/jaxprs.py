@@ -51,15 +51,16 @@ _retraced = weakref.WeakKeyDictionary[Any, Any]()
 
 def run_rewritten(thunk: Callable[[], Result]) -> Result:
     """Trace a function of no arguments, and run the faster form of that."""
-    flat: list[Any] = []
+    untraced: list[Any] = []
 
     def traced() -> list[Any]:
-        flat.extend(jax.tree.flatten(thunk()))
-        return [leaf for leaf in flat[0] if is_traced(leaf)]
+        leaves, structure = jax.tree.flatten(thunk())
+        untraced.extend([[None if is_traced(leaf) else leaf for leaf in leaves], structure])
+        return [leaf for leaf in leaves if is_traced(leaf)]
 
     closed = jax.make_jaxpr(traced)()
-    found, (leaves, structure) = iter((_faster(closed) or jaxpr_as_fun(closed))()), flat
-    return jax.tree.unflatten(structure, [next(found) if is_traced(leaf) else leaf for leaf in leaves])
+    found, (leaves, structure) = iter((_faster(closed) or jaxpr_as_fun(closed))()), untraced
+    return jax.tree.unflatten(structure, [next(found) if leaf is None else leaf for leaf in leaves])
 
 
 def _faster(closed: ClosedJaxpr) -> Function | None:
