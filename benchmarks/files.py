@@ -9,13 +9,13 @@ from benchmarks import nets, readers
 from benchmarks.inference import PEERS, runners, with_fastest
 from benchmarks.timing import Report, race
 
-BATCH = 32
+FILES, BATCH = 256, 32
 
 
-def measure(options, count, zoom):
-    report = Report(f"net, {count} JPEGs of {500 * zoom}x{375 * zoom}", PEERS[:-1])
+def main(options):
+    report = Report(f"net, {FILES} JPEGs of 500x375", PEERS[:-1])
     with tempfile.TemporaryDirectory() as folder:
-        loader = readers.photograph_loader(Path(folder), count, zoom, BATCH)
+        loader = readers.photograph_loader(Path(folder), FILES, 1, BATCH)
         for name in filter(options.wants, ("resnet18", "mobilenet_v3_large", "efficientnet_b0")):
             model = nets.new_model(getattr(timl.models, name)())
             peers = runners(model, options, with_plain=False)(next(iter(loader)).numpy())
@@ -23,8 +23,3 @@ def measure(options, count, zoom):
             contenders["ours"] = functools.partial(model.predict, folder)
             report.row(name, with_fastest(race(contenders, rounds=3)))
     report.close()
-
-
-def main(options):
-    measure(options, 256, 1)
-    measure(options, 128, 3)
