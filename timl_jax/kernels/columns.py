@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from timl_jax._windows import Windows
-from timl_jax.kernels.kernel import Buffer, Kernel, Span, Stage, Target, blocks, round_up
+from timl_jax.kernels.kernel import Buffer, Kernel, Span, Stage, Target, blocks, pieces, round_up
 from timl_jax.kernels.language import Code, Index, Pointer
 from timl_jax.kernels.pixels import item_pixels
 
@@ -66,7 +66,7 @@ class Columns:
         code, (rows, cols) = image.address.code, self.windows
         for row in code.range(rows.size):
             first = padded + ((row + rows.before) * self._padded[1] + cols.before)
-            for col, count in _vectors(code, cols.size):
+            for col, count in pieces(code, cols.size, code.lanes):
                 yield image + (row * cols.size + col), first + col, count
 
     def _taps(self, columns: Pointer, padded: Pointer) -> Iterator[tuple[Pointer, Pointer, int]]:
@@ -77,14 +77,6 @@ class Columns:
             tap = taps - 1 - number if self.flip else number
             corner = padded + (tap // cols.window * rows.dilation * self._padded[1] + tap % cols.window * cols.dilation)
             for row in code.range(rows.count):
-                for col, count in _vectors(code, cols.count):
+                for col, count in pieces(code, cols.count, code.lanes):
                     own = columns + ((number * rows.count + row) * cols.count + col)
                     yield own, corner + (row * (rows.stride * self._padded[1]) + col * cols.stride), count
-
-
-def _vectors(code: Code, size: int) -> Iterator[tuple[Index, int]]:
-    """Loop over the start and the lanes of vectors that cover a row and do not overlap."""
-    for vector in code.range(size // code.lanes):
-        yield vector * code.lanes, code.lanes
-    if tail := size % code.lanes:
-        yield size - tail, tail

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -151,6 +151,14 @@ def blocks(total: Count, size: Count | int) -> Count:
 def round_up(total: Count, size: Count | int) -> Count:
     """Round up to a multiple of `size`."""
     return blocks(total, size) * size
+
+
+def pieces(code: Code, size: int, step: int) -> Iterator[tuple[Index, int]]:
+    """Loop over `range(size)` in steps that do not overlap, and give the start and the length of each."""
+    for piece in code.range(size // step):
+        yield piece * step, step
+    if size % step:
+        yield size - size % step, size % step
 
 
 def vector_start(vector: Index, size: int, lanes: int) -> Index:

@@ -138,6 +138,12 @@ class Value:
         other = self.like(0) if second is None else second
         return self.code.emit(Type(self.type.element, len(order)), f"shufflevector {self}, {other}, {places}")
 
+    def across_lanes(self, join: Callable[["Value", "Value"], "Value"]) -> "Value":
+        """Join all the lanes, in pairs, and give the result in every lane."""
+        for bit in range(self.type.lanes.bit_length() - 1):
+            self = join(self, self.shuffle([lane ^ (1 << bit) for lane in range(self.type.lanes)]))
+        return self
+
     def lane(self, number: int) -> "Value":
         """Take one lane out."""
         return self.code.emit(Type(self.type.element), f"extractelement {self}, i32 {number}")

@@ -79,7 +79,4 @@ class LayerNorm:
         if tail := count % lanes:
             last = term(*((row + (count - tail)).load(tail) for row in rows))
             running.add(code.lanes_within(0, tail).pick(last, 0))
-        total = running.get()
-        for bit in range(lanes.bit_length() - 1):
-            total += total.shuffle([lane ^ (1 << bit) for lane in range(lanes)])
-        return total * (1 / count)
+        return running.get().across_lanes(Value.__add__) * (1 / count)

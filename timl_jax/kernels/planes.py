@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 from timl_jax._windows import Slide
-from timl_jax.kernels.kernel import ITEM_FLOATS, Buffer, Kernel, Span, Stage, Target, blocks
+from timl_jax.kernels.kernel import ITEM_FLOATS, Buffer, Kernel, Span, Stage, Target, blocks, pieces
 from timl_jax.kernels.language import Code, Index, Pointer, Value, Variable, unravel
 from timl_jax.kernels.pixels import over, under
 from timl_jax.kernels.pool import Largest, Pool
@@ -35,7 +35,7 @@ class Planes:
         (rows, cols), is_max = self.pool.windows, self.pool.kind == "max"
 
         def body(code: Code, lines: Span, *buffers: Pointer) -> None:
-            for first, count in _pieces(code, cols.count, code.lanes):
+            for first, count in pieces(code, cols.count, code.lanes):
                 start, reach = code.index(first * cols.stride - cols.before), cols.window - 1 + cols.stride * code.lanes
                 with code.when(clear := start.within(max(cols.size - reach + 1, 0))):
                     self._pool_piece(code, lines, first, count, False, *buffers)
@@ -82,7 +82,7 @@ class Planes:
             # Vectors start at whole strides, so that each lane has the same taps in all of them.
             last, phases = np.divmod(np.arange(code.lanes) + cols.before, cols.stride)
             order = (last - last[0]).tolist()
-            for first, count in _pieces(code, cols.size, code.lanes // cols.stride * cols.stride):
+            for first, count in pieces(code, cols.size, code.lanes // cols.stride * cols.stride):
                 starts = [
                     first // cols.stride + int(last[0]) - back for back in range(blocks(cols.window, cols.stride))
                 ]
@@ -134,14 +134,6 @@ class Planes:
         return Kernel(name, inputs, outputs, [Stage((blocks(lines, step),), item)], 2 * math.prod(self.shape))
 
 
-def _pieces(code: Code, size: int, step: int) -> Iterator[tuple[Index, int]]:
-    """Loop over `range(size)` in steps, and give the start and the length of each."""
-    for piece in code.range(size // step):
-        yield piece * step, step
-    if size % step:
-        yield size - size % step, size % step
-
-
 def _column(
     code: Code, cols: Slide, first: Index, tap: int, at_edge: bool
 ) -> tuple[Callable[[Pointer], Value], Value | None]:
@@ -149,9 +141,9 @@ def _column(
     start, lanes, places = first * cols.stride + (tap - cols.before), code.lanes, np.arange(code.lanes) * cols.stride
     masks = [code.lanes_within(start + piece * lanes, cols.size) for piece in range(cols.stride)]
 
-    def strided(pieces: list[Value]) -> Value:
-        found = pieces[0].shuffle((places % lanes).tolist())
-        for number, piece in enumerate(pieces[1:], 1):
+    def strided(parts: list[Value]) -> Value:
+        found = parts[0].shuffle((places % lanes).tolist())
+        for number, piece in enumerate(parts[1:], 1):
             found = found.shuffle(
                 np.where(places // lanes == number, lanes + places % lanes, np.arange(lanes)).tolist(), piece
             )

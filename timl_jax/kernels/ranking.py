@@ -1,7 +1,6 @@
 """The places of each row's `n` largest values, by `n` passes over the row in the cache. The first of equals wins."""
 
 import math
-from collections.abc import Callable
 
 from timl_jax.kernels.kernel import Buffer, Kernel, Span, Stage, Target, blocks, round_up
 from timl_jax.kernels.language import Code, Index, Pointer, Value, Variable
@@ -61,11 +60,5 @@ def _first_largest(keys: Pointer, vectors: int) -> Value:
         where.set((key > best.get()).pick(places.get(), where.get()))
         best.set(key.apply("smax", best.get()))
         places.add(code.lanes)
-    wins = best.get().equals(_in_every_lane(best.get(), lambda a, b: a.apply("smax", b)))
-    return _in_every_lane(wins.pick(where.get(), _HIGHEST), lambda a, b: a.apply("smin", b)).lane(0)
-
-
-def _in_every_lane(vector: Value, join: Callable[[Value, Value], Value]) -> Value:
-    for bit in range(vector.type.lanes.bit_length() - 1):
-        vector = join(vector, vector.shuffle([lane ^ (1 << bit) for lane in range(vector.type.lanes)]))
-    return vector
+    wins = best.get().equals(best.get().across_lanes(lambda a, b: a.apply("smax", b)))
+    return wins.pick(where.get(), _HIGHEST).across_lanes(lambda a, b: a.apply("smin", b)).lane(0)

@@ -15,9 +15,8 @@ from timl_jax.ops import native
 
 def standardize(images: jax.Array, mean: ArrayLike, scale: ArrayLike) -> jax.Array:
     """Compute `(images - mean) · scale` for NCHW images of uint8 or float32, and one number a channel of each."""
-    return native.run(_Standardize(Buffer(images.shape, images.dtype.name)), images, *map(jnp.asarray, (mean, scale)))[
-        0
-    ]
+    operation = _Standardize(Buffer(images.shape, images.dtype.name))
+    return native.run(operation, images, jnp.asarray(mean), jnp.asarray(scale))[0]
 
 
 def image_means(x: jax.Array) -> jax.Array:
