@@ -17,7 +17,7 @@ import numpy as np
 import timl_jax as timl
 from benchmarks import nets
 from timl_jax import layers as L
-from timl_jax.train.run import _release_freed_memory
+from timl_jax.train._run import _release_freed_memory
 
 FIRST_STEP = """
 import os

@@ -107,7 +107,7 @@ def trained(model, x):
     labels = np.zeros((len(x), *shape[1:]), int)
     state, metrics = jax.jit(timl.make_train_step(model.net, optimizer))(state, x, labels)
     before, after = jax.tree.leaves(model.params), jax.tree.leaves(state.params)
-    assert np.isfinite(metrics.loss) and np.mean([*map(np.array_equal, before, after)]) < 0.1
+    assert np.isfinite(metrics.loss) and np.mean([*map(np.array_equal, before, after, strict=True)]) < 0.1
     return timl.Model(model.net, state.params, state.state, task="features")
 
 

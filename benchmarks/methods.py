@@ -11,8 +11,8 @@ import scipy.optimize
 
 from benchmarks.timing import race
 from timl_jax._windows import Windows
-from timl_jax.ops.conv import choose
-from timl_jax.ops.conv.problem import Problem
+from timl_jax.ops._conv import _methods
+from timl_jax.ops._conv._problem import Problem
 
 
 def drawn(rng):
@@ -34,8 +34,8 @@ def with_gradients(kernels, x, w, y):
 
 def contenders(problem, batch):
     arrays = [jnp.ones(problem.array_shape(name, batch)) for name in "xwy"]
-    for method in ["lax", *choose.candidates(problem)]:
-        compiled = jax.jit(functools.partial(with_gradients, choose.kernels(method, problem, batch)))
+    for method in ["lax", *_methods.likely_methods(problem)]:
+        compiled = jax.jit(functools.partial(with_gradients, _methods.xla_passes(method, problem, batch)))
         yield method, functools.partial(compiled, *arrays)
 
 
@@ -43,9 +43,9 @@ def main(seed):
     regrets, rows = [], []
     for problem, batch in itertools.islice(drawn(np.random.default_rng(seed)), 24):
         timed = race(dict(contenders(problem, batch)), rounds=3, sample=0.01)
-        times, chosen = {name: np.median(timed[name]) for name in timed}, choose.fastest(problem, batch)
+        times, chosen = {name: np.median(timed[name]) for name in timed}, _methods.fastest_method(problem, batch)
         regrets.append(times[chosen] / min(times.values()))
-        rows += [choose.work(method, problem, batch) * 3 / times[method] / 1e9 for method in list(times)[1:]]
+        rows += [_methods.method_work(method, problem, batch) * 3 / times[method] / 1e9 for method in list(times)[1:]]
         shown = {name: round(1000 * float(each), 2) for name, each in times.items()}
         print(*(problem.array_shape(name, batch) for name in "xw"), shown, chosen, f"{regrets[-1]:.2f}")
     print(f"chosen over fastest: geometric mean {np.exp(np.log(regrets).mean()):.2f}, worst {max(regrets):.2f}")

@@ -10,9 +10,9 @@ import scipy.optimize
 
 from benchmarks.timing import race
 from timl_jax._windows import Windows
-from timl_jax.kernels import bridge
-from timl_jax.kernels.conv import planning
-from timl_jax.kernels.conv.convolution import Convolution
+from timl_jax.kernels import _bridge
+from timl_jax.kernels._conv import _planning
+from timl_jax.kernels._conv._convolution import Convolution
 
 
 def drawn(rng):
@@ -32,15 +32,15 @@ def drawn(rng):
 
 def timed_plans(convolution, rng, count=8):
     """Give the work and the seconds of the chosen plan, and then of others that are thought nearly as good."""
-    options = [convolution.option(pair, bridge.target()) for pair in convolution.tilings()]
+    options = [convolution.option(pair, _bridge.cpu_target()) for pair in convolution.tilings()]
     places = [(option, index) for option in options for index in range(len(option.plans.rows))]
-    cycles = np.concatenate([planning.cycles(option.work) for option in options])
+    cycles = np.concatenate([_planning.cycles(option.work) for option in options])
     order = np.argsort(cycles)
     ranks = sorted({0, *(len(order) ** rng.uniform(0, 0.9, count - 1)).astype(int)})
     arrays = [jax.device_put(rng.standard_normal(buffer.shape, "f")) for buffer in convolution.buffers[0]]
     contenders, work, repeats = {}, [], int(np.clip(1e8 / cycles.min(), 4, 20))
     for option, index in (places[order[rank]] for rank in ranks):
-        launch = bridge.launcher(convolution.kernel(option, index))
+        launch = _bridge.launcher(convolution.kernel(option, index))
         contenders[len(work)] = functools.partial(jax.jit(functools.partial(repeated, launch, repeats)), *arrays)
         work.append([counts[index] for counts in option.work.values()])
     return np.array(work), np.array([min(each) / repeats for each in race(contenders, 3, 0.001).values()])
@@ -67,7 +67,7 @@ def main(seed=0, count=40):
     # Only the ratios within one convolution decide, so those count for more than the level.
     system = np.concatenate([*rows, *(3 * (each - each.mean(0)) for each in rows)])
     fitted = scipy.optimize.nnls(system, np.arange(len(system)) < len(system) / 2)[0]
-    print(dict(zip(planning.CYCLES, (fitted / fitted[0] / 2).round(2).tolist(), strict=True)))
+    print(dict(zip(_planning.CYCLES, (fitted / fitted[0] / 2).round(2).tolist(), strict=True)))
 
 
 if __name__ == "__main__":

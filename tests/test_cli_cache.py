@@ -9,8 +9,8 @@ import pytest
 
 import timl_jax as timl
 from tests.helpers import write_folder
-from timl_jax.cli import _cache
-from timl_jax.kernels import machine
+from timl_jax.cli import _code_cache
+from timl_jax.kernels import _machine
 
 # The command, which also counts what LLVM and XLA really compile.
 PROGRAM = """
@@ -54,28 +54,28 @@ def test_a_second_run_compiles_nothing_and_damage_costs_only_time(tmp_path, trai
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TIML_CACHE_DIR", str(tmp_path))
-    return _cache._folder()
+    return _code_cache._folder()
 
 
 def test_only_the_newest_recorded_files_stay(folder, monkeypatch):
     for age, name in enumerate(["new", "older", "oldest"]):
         (folder / name).write_text(name)
         os.utime(folder / name, (1000 - age,) * 2)
-    _cache._record(folder, {})
+    _code_cache._record(folder, {})
     (folder / "unrecorded").write_text("")
-    monkeypatch.setattr(_cache, "_MOST_FILES", 2)
-    assert list(_cache._sweep(folder)) == ["new", "older"] and len(list(folder.iterdir())) == 3
+    monkeypatch.setattr(_code_cache, "_MOST_FILES", 2)
+    assert list(_code_cache._sweep(folder)) == ["new", "older"] and len(list(folder.iterdir())) == 3
     (folder / "checksums.json").write_text("[1")
-    assert not _cache._sweep(folder) and len(list(folder.iterdir())) == 1
+    assert not _code_cache._sweep(folder) and len(list(folder.iterdir())) == 1
 
 
 def test_another_machines_folder_or_a_shared_one_is_not_used(folder, tmp_path, monkeypatch):
     folder.chmod(0o777)
-    assert _cache._folder() is None
-    monkeypatch.setattr(machine.host(), "identity", "another CPU")
-    assert _cache._folder() not in (None, folder)
+    assert _code_cache._folder() is None
+    monkeypatch.setattr(_machine.host(), "identity", "another CPU")
+    assert _code_cache._folder() not in (None, folder)
     (tmp_path / "file").touch()
     for root in ("", tmp_path / "file"):
         monkeypatch.setenv("TIML_CACHE_DIR", str(root))
-        with _cache.keeping_compiled():
-            assert machine.host().folder is None
+        with _code_cache.keeping_compiled():
+            assert _machine.host().folder is None

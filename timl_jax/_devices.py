@@ -3,7 +3,7 @@
 import numbers
 import re
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from timl_jax._errors import ArgumentError
 
 Device = Any  # jax.Device is not usable as a static type
 DeviceId = int | str | Device
-Tree = TypeVar("Tree")
 
 
 def devices() -> list[Device]:
@@ -50,7 +49,7 @@ def _on_platform(platform: str) -> Sequence[Device]:
         return []
 
 
-def put(tree: Tree, device_id: DeviceId = 0) -> Tree:
+def put[Tree](tree: Tree, device_id: DeviceId = 0) -> Tree:
     """Copy every array of a pytree to a device. Freeing or donating the copy leaves the original alive."""
     target = device(device_id)
     return jax.tree.map(lambda leaf: jax.device_put(leaf, target).copy(), tree)

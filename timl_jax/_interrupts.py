@@ -6,9 +6,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import TypeVar
-
-Result = TypeVar("Result")
 
 
 def at_a_prompt() -> bool:
@@ -37,7 +34,7 @@ def deferred() -> Iterator[None]:
         previous(*held[0])
 
 
-def in_background(work: Callable[[], Result]) -> Future[Result]:
+def in_background[Result](work: Callable[[], Result]) -> Future[Result]:
     """Start work on its own thread. Ctrl-C stops a wait for the result, and Python lets the work end before it exits.
 
     It is no pool's thread, since a process that is forked from one of those, as a loader's worker is, fails as it ends.

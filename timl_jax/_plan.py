@@ -10,8 +10,7 @@ import numpy as np
 
 from timl_jax._devices import Device, DeviceId, device
 from timl_jax._errors import ArgumentError
-from timl_jax.ops._operator import KEEPS_WIDTH, width_scope
-from timl_jax.ops.remainder import remainder_inplace
+from timl_jax.ops import KEEPS_WIDTH, remainder_inplace, width_scope
 
 
 @dataclasses.dataclass(frozen=True)

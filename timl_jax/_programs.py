@@ -13,7 +13,9 @@ MOST_KEPT = 32
 
 
 @functools.lru_cache(maxsize=MOST_KEPT)
-def kept(fn: Callable[..., Any], *static: Hashable, donated: tuple[int, ...] = (), shapes: Hashable = ()) -> Any:
+def cached_program(
+    fn: Callable[..., Any], *static: Hashable, donated: tuple[int, ...] = (), shapes: Hashable = ()
+) -> Any:
     """Give `jit(partial(fn, *static))`. It is dropped, with its code, when `MOST_KEPT` others have been used since.
 
     Each new set of argument shapes adds code to it, so give as `shapes` those that may take many values.

@@ -28,7 +28,7 @@ class Slide:
     count: int
 
     @classmethod
-    def over_each(cls, size: int) -> "Slide":
+    def over_each(cls, size: int) -> Slide:
         """Put a window of one tap on each pixel."""
         return cls(size, 1, 1, 1, 0, 0, size)
 
@@ -106,7 +106,7 @@ class Windows(NamedTuple):
         padding: Padding = 0,
         dilation: IntOrPair = 1,
         ceil_mode: bool = False,
-    ) -> "Windows":
+    ) -> Windows:
         """Check the options, and place as many windows as fit on an image of `size`."""
         size, window = _checks.pair("the image size", size), _checks.pair("window", window)
         stride, dilation = _checks.pair("stride", stride), _checks.pair("dilation", dilation)
@@ -135,7 +135,7 @@ class Windows(NamedTuple):
         padding: Padding = 0,
         ceil_mode: bool = True,
         output_size: IntOrPair | None = None,
-    ) -> "Windows":
+    ) -> Windows:
         """Place pooling windows, each of which must touch the image."""
         stride = window if stride is None else stride
         windows = cls.over(size, window, stride, padding, 1, ceil_mode or output_size is not None)
@@ -158,7 +158,7 @@ class Windows(NamedTuple):
         padding: Padding,
         dilation: IntOrPair,
         output_padding: IntOrPair,
-    ) -> "Windows":
+    ) -> Windows:
         """Place `count` windows on the smallest image that has them, grown by `output_padding`."""
         window, extra = _checks.pair("window", window), _checks.pair("output_padding", output_padding, 0)
         stride, dilation = _checks.pair("stride", stride), _checks.pair("dilation", dilation)

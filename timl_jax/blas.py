@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Real
 
 from timl_jax import _checks
 from timl_jax._errors import ArgumentError
-from timl_jax.ops._operator import keeps_width, operator
+from timl_jax.ops import keeps_width, operator
 
 __all__ = ["axpy", "copy", "gemm", "gemv", "ger", "scal"]
 

@@ -15,9 +15,8 @@ from timl_jax._display import listing, palette, printable
 from timl_jax._errors import ArgumentError
 from timl_jax._extras import require
 from timl_jax.data import Dataset
-from timl_jax.model.evaluation import MEASURES, Evaluation
-from timl_jax.model.model import Model
-from timl_jax.train.history import History
+from timl_jax.model import MEASURES, Evaluation, Model
+from timl_jax.train import History
 
 __all__ = ["confusion", "curves", "feature_maps", "filters", "images", "masks", "mistakes"]
 

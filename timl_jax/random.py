@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from timl_jax import _checks
 from timl_jax._errors import ArgumentError
-from timl_jax.ops._operator import operator
+from timl_jax.ops import operator
 
 __all__ = ["discrete_uniform", "normal", "permutation", "uniform"]
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Int, Real
 
 from timl_jax import _checks
 from timl_jax._errors import ArgumentError, DTypeError
-from timl_jax.ops._operator import keeps_width, operator
+from timl_jax.ops import keeps_width, operator
 
 __all__ = ["apply", "argmax", "argsort", "fill", "max", "multiply", "sort", "subtract", "total"]
 

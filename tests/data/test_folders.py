@@ -55,7 +55,9 @@ def load(root, folders, **options):
 def test_trees_as_people_have_them(tmp_path, capsys, folders, expected, left_out):
     assert load(tmp_path, folders) == expected
     notes = capsys.readouterr().err.replace(f"{tmp_path}/", "").splitlines()
-    assert len(notes) == len(left_out) and all(map(str.startswith, notes, (f"left out {name}" for name in left_out)))
+    assert len(notes) == len(left_out) and all(
+        map(str.startswith, notes, (f"left out {name}" for name in left_out), strict=True)
+    )
 
 
 @pytest.mark.parametrize(

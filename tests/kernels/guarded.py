@@ -6,9 +6,9 @@ import os
 
 import numpy as np
 
-from timl_jax.kernels import machine
-from timl_jax.kernels.kernel import Buffer, Target
-from timl_jax.kernels.language import module
+from timl_jax.kernels import _machine
+from timl_jax.kernels._kernel import Buffer, Target
+from timl_jax.kernels._language import module
 
 TARGETS = [Target(4, 32), Target(8, 16), Target(16, 32)]
 # More seeds make a longer search: TIML_KERNEL_SEEDS=2000 pytest tests/kernels
@@ -33,7 +33,7 @@ def fenced(buffer, at_end):
 
 def run(kernel, target, *inputs):
     """Run twice, with the fences at either end and each stage's items in another order, and expect the same bits."""
-    address = machine.host().load(module(*kernel.functions(target.lanes)), ["run"])[0]
+    address = _machine.host().load(module(*kernel.functions(target.lanes)), ["run"])[0]
     item = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(address)
     results = []
     for at_end in (False, True):

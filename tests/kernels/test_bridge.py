@@ -18,9 +18,9 @@ import timl_jax as timl
 from tests import reference
 from tests.helpers import assert_close, cpu_mesh, normal, tiny_net
 from tests.nets import busy_weights
-from timl_jax.kernels import bridge, threads
-from timl_jax.kernels.kernel import Buffer, Kernel, Stage
-from timl_jax.kernels.language import Type
+from timl_jax.kernels import _bridge, _threads
+from timl_jax.kernels._kernel import Buffer, Kernel, Stage
+from timl_jax.kernels._language import Type
 
 HEADER = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
 
@@ -59,10 +59,10 @@ def c_layout(name):
     return offsets, end + -end % 8
 
 
-@pytest.mark.parametrize("structure", threads.FIELDS)
+@pytest.mark.parametrize("structure", _threads.FIELDS)
 def test_the_offsets_are_those_of_the_header_that_jaxlib_ships(structure):
     offsets, size = c_layout(f"XLA_FFI_{structure}")
-    ours = threads.FIELDS[structure]
+    ours = _threads.FIELDS[structure]
     assert {field: 8 * word for field, word in ours.items()} == {field: offsets[field] for field in ours}
     if structure.endswith("_Args"):  # we fill these in, so no field may be left out
         assert size == 8 * (len(ours) + 2)
@@ -154,13 +154,13 @@ def test_a_kernel_with_an_unresolved_symbol_is_not_registered():
         y.store(code.call("a_function_that_no_library_has", Type("float")))
 
     with pytest.warns(UserWarning, match="cannot use its CPU kernels"):
-        assert bridge.launcher(Kernel("unresolved", [], [Buffer((1,))], [Stage((1,), body)], 1)) is None
-    assert not [name for name in bridge._registered if "unresolved" in name]
+        assert _bridge.launcher(Kernel("unresolved", [], [Buffer((1,))], [Stage((1,), body)], 1)) is None
+    assert not [name for name in _bridge._registered if "unresolved" in name]
 
 
 def test_scratch_that_cannot_be_allocated_is_an_error_and_wrong_shapes_are_refused():
     stages = [Stage((1,), lambda code, item, scratch, x, y: y.store(x.scalar()))]
-    launch = bridge.launcher(Kernel("huge", [Buffer((1,))], [Buffer((1,))], stages, 1, private=2**58))
+    launch = _bridge.launcher(Kernel("huge", [Buffer((1,))], [Buffer((1,))], stages, 1, private=2**58))
     with pytest.raises(jax.errors.JaxRuntimeError, match="could not allocate"):
         jax.block_until_ready(jax.jit(launch)(jnp.ones(1)))
     with pytest.raises(TypeError, match="takes"):

@@ -5,8 +5,8 @@ from tests import reference
 from tests.helpers import assert_close
 from tests.kernels.guarded import SEEDS, TARGETS, last, run
 from timl_jax._windows import Windows
-from timl_jax.kernels import depthwise
-from timl_jax.kernels.conv.convolution import Convolution
+from timl_jax.kernels import _depthwise
+from timl_jax.kernels._conv._convolution import Convolution
 
 
 def drawn(rng, depthwise=False):
@@ -60,7 +60,11 @@ def test_the_chosen_plans_match_float64(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_depthwise_matches_float64(seed):
     target = TARGETS[seed % 3]
-    check(lambda each: depthwise.kernel(each, target), target, *drawn(np.random.default_rng(seed), depthwise=True))
+    check(
+        lambda each: _depthwise.depthwise_kernel(each, target),
+        target,
+        *drawn(np.random.default_rng(seed), depthwise=True),
+    )
 
 
 @pytest.mark.parametrize("target", TARGETS)

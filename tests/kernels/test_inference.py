@@ -10,12 +10,12 @@ from tests.helpers import assert_close
 from tests.kernels.guarded import SEEDS, TARGETS, last, run
 from tests.kernels.test_convolution import drawn
 from timl_jax._windows import Windows
-from timl_jax.kernels import edges, inference, ranking, scatter
-from timl_jax.kernels.columns import Columns
-from timl_jax.kernels.conv.chain import Chain
-from timl_jax.kernels.conv.convolution import Convolution
-from timl_jax.kernels.kernel import LINE, Buffer
-from timl_jax.kernels.pool import Pool
+from timl_jax.kernels import _chain_choice, _ends, _ranking, _scatter
+from timl_jax.kernels._columns import Columns
+from timl_jax.kernels._conv._chain import ConvChain
+from timl_jax.kernels._conv._convolution import Convolution
+from timl_jax.kernels._kernel import LINE, Buffer
+from timl_jax.kernels._pool import Pool
 
 ACTIVATIONS = {None: lambda x: x, "relu": lambda x: np.maximum(x, 0), "silu": lambda x: x / (1 + np.exp(-x))}
 
@@ -51,8 +51,10 @@ def test_any_chain_matches_float64(seed):
     pool = Pool(("max", "mean")[seed % 2], Windows.pooling(windows.out, window, ceil_mode=False))
     convolution = Convolution("y", len(x), windows, x.shape[1], len(w), options["groups"])
     planar, residual, pools = (rng.random(3) < [0.3, 0.5, 0.6]).tolist()
-    chain = Chain(convolution, planar, True, residual, list(ACTIVATIONS)[rng.integers(3)], pool if pools else None)
-    options_by_kind = {(each.kernel.name, each.chain.pool): each for each in inference.candidates(chain, target, 8)}
+    chain = ConvChain(convolution, planar, True, residual, list(ACTIVATIONS)[rng.integers(3)], pool if pools else None)
+    options_by_kind = {
+        (each.kernel.name, each.chain.pool): each for each in _chain_choice.packed_candidates(chain, target, 8)
+    }
     for packed in options_by_kind.values():
         check(packed, target, x, w / np.sqrt(w[0].size, dtype="f"), options, rng)
 
@@ -77,19 +79,21 @@ def test_ranks_means_pixels_and_scattering(target, count):
     scores = rng.choice(np.float32([-np.inf, -2, -0.0, 0.0, 1e-3, 7, np.inf]), (9, count))
     scores[1], scores[2, -1] = -np.inf, np.nan
     expected = np.where(np.arange(9)[:, None] == 2, -1, np.argsort(-scores, kind="stable")[:, :3])
-    np.testing.assert_array_equal(run(ranking.kernel(scores.shape, 3, target), target, scores)[0], expected)
+    np.testing.assert_array_equal(run(_ranking.ranking_kernel(scores.shape, 3, target), target, scores)[0], expected)
 
     pixels, (mean, scale) = rng.integers(0, 256, (2, 3, 1, count), np.uint8), rng.standard_normal((2, 3), "f")
     for x in (pixels, np.float32(pixels)):
-        (found,) = run(edges.standardize(Buffer(x.shape, x.dtype.name), target), target, x, mean, scale)
+        (found,) = run(_ends.standardize_kernel(Buffer(x.shape, x.dtype.name), target), target, x, mean, scale)
         np.testing.assert_array_equal(found, (x - mean[:, None, None]) * scale[:, None, None])
 
     x = rng.standard_normal((2, 31, 29, count), "f") + 5
-    assert_close(run(edges.image_means(x.shape, target), target, x)[0], reference.wide(x).mean((1, 2)), 1e-6)
+    assert_close(run(_ends.image_means_kernel(x.shape, target), target, x)[0], reference.wide(x).mean((1, 2)), 1e-6)
 
     indices = rng.integers(0, 4 * count, (2, 1, 3, count), np.int32)
     indices[1, 0, 2, 1] = 4 * count
-    (found,) = run(scatter.kernel(indices.shape, (count, 2, 2), True, True, target), target, x[:, :1, :3], indices)
+    (found,) = run(
+        _scatter.scatter_kernel(indices.shape, (count, 2, 2), True, True, target), target, x[:, :1, :3], indices
+    )
     sums = np.bincount(indices[0].ravel(), x[0, :1, :3].ravel(), 4 * count).reshape(1, count, 2, 2)
     assert_close(found[:1], last(sums))
     assert np.isnan(found[1]).all()

@@ -10,15 +10,15 @@ from tests.helpers import assert_close
 from tests.kernels.guarded import SEEDS, TARGETS, last, run
 from tests.layers.cases import CASES, centres, resized
 from timl_jax._windows import Windows
-from timl_jax.kernels import moments, remainder, resample
-from timl_jax.kernels.finish import Finish
-from timl_jax.kernels.kernel import Buffer
-from timl_jax.kernels.layer_norm import LayerNorm
-from timl_jax.kernels.lrn import Normalization
-from timl_jax.kernels.planes import Planes
-from timl_jax.kernels.pool import Pool
-from timl_jax.ops.reductions import divisors
-from timl_jax.ops.resize import Stretch
+from timl_jax.kernels import _moments, _remainder, _resample
+from timl_jax.kernels._finish import Finish
+from timl_jax.kernels._kernel import Buffer
+from timl_jax.kernels._layer_norm import LayerNormKernels
+from timl_jax.kernels._lrn import LrnKernels
+from timl_jax.kernels._planes import Planes
+from timl_jax.kernels._pool import Pool
+from timl_jax.ops._reductions import divisors
+from timl_jax.ops._resize import Stretch
 
 SIZES = [1, 1, 2, 3, 7, 8, 16, 19, 37, 70]
 
@@ -98,7 +98,7 @@ def test_moments_match_float64_whatever_the_mean(seed):
     x, mask = (rng.choice([0, 1e4]) + rng.standard_normal(shape)).astype("f"), rng.random(shape[0]) < 0.6
     mask = (mask | (np.arange(len(x)) == len(x) - 1)) if masked else np.ones(len(x), bool)
     x[~mask] = np.nan
-    centre, rest, variance = run(moments.kernel(shape, axis, masked, target), target, x, *[mask] * masked)
+    centre, rest, variance = run(_moments.moments_kernel(shape, axis, masked, target), target, x, *[mask] * masked)
     values = np.moveaxis(reference.wide(x[mask]), axis, 0).reshape(shape[axis], -1)
     np.testing.assert_allclose(reference.wide(centre) + rest, values.mean(1), rtol=0, atol=1e-6)
     np.testing.assert_allclose(variance, values.var(1), rtol=2e-6)
@@ -110,7 +110,7 @@ def test_moments_bear_outliers_in_the_rows_that_others_are_measured_from(target,
     rng = np.random.default_rng(0)
     x = np.tile(rng.standard_normal(4200, "f"), (64, 1))
     x[::period] = 1e4 * rng.standard_normal(4200)
-    variance = run(moments.kernel(x.shape, 1, False, target), target, x)[2]
+    variance = run(_moments.moments_kernel(x.shape, 1, False, target), target, x)[2]
     np.testing.assert_allclose(variance**-0.5, reference.wide(x).var(0) ** -0.5, rtol=1e-5)
 
 
@@ -121,7 +121,7 @@ def test_lrn_and_its_gradient_match_float64(seed):
     size, within, order = int(rng.integers(1, 8)), bool(rng.integers(2)), [(0, 1, 2, 3), (0, 2, 3, 1)][seed % 2]
     x, g, direction = rng.standard_normal((3, *shape), "f")
     axes = tuple(order.index(axis) for axis in ((2, 3) if within else (1,)))
-    operation = Normalization(x.transpose(order).shape, size, axes, 0.7, 1.5)
+    operation = LrnKernels(x.transpose(order).shape, size, axes, 0.7, 1.5)
     y, s = run(operation.forward(True, target), target, x.transpose(order))
     assert_close(
         (y, reference.wide(s) ** -4),
@@ -148,7 +148,9 @@ def test_remainders_are_exact(seed):
     kinds = [(False, False), (True, True), (True, False), (False, False)][seed % 4]
     x, divisor = draw(size, kinds[0]), draw(size if rng.integers(2) else 1, kinds[1])
     buffers = (Buffer(each.shape, each.dtype.name) for each in (x, divisor))
-    (found,) = run(remainder.kernel(*buffers, True, seed % 4 == 1 or seed % 4 == 3, target), target, x, divisor)
+    (found,) = run(
+        _remainder.remainder_kernel(*buffers, True, seed % 4 == 1 or seed % 4 == 3, target), target, x, divisor
+    )
     pairs = zip(x.tolist(), np.broadcast_to(divisor, x.shape).tolist(), strict=True)
     exact = np.array([float(fractions.Fraction(a) % fractions.Fraction(b)) for a, b in pairs]).astype(divisor.dtype)
     np.testing.assert_array_equal(found, np.where(exact == divisor, np.nextafter(exact, np.float32(0)), exact))
@@ -174,7 +176,7 @@ def test_layer_norm_and_its_gradients_match_float64(seed):
     invstd = 1 / np.sqrt(reference.wide(x).var(1, keepdims=True) + 1e-5)
     unit, h = (x - reference.wide(x).mean(1, keepdims=True)) * invstd, reference.wide(g) * scale
     d_x = (h - h.mean(1, keepdims=True) - unit * (h * unit).mean(1, keepdims=True)) * invstd
-    norm = LayerNorm(shape, 1e-5)
+    norm = LayerNormKernels(shape, 1e-5)
     assert_close(run(norm.forward(target), target, x, scale, bias), [unit * scale + bias])
     assert_close(run(norm.backward(target), target, x, scale, g), [d_x, (g * unit).sum(0), g.sum(0)])
 
@@ -185,8 +187,8 @@ def test_resampling_and_its_adjoint_match_float64(seed):
     (old, new), channels = rng.choice(SIZES[:-2], (2, 2)).tolist(), int(rng.choice(SIZES))
     x, g = (rng.standard_normal((2, channels, *size), "f") for size in (old, new))
     axes = [Stretch(a, b, b / a, "bilinear", "centers") for a, b in zip(old, new, strict=True)]
-    (y,) = run(resample.kernel(last(x).shape, *(axis.taps for axis in axes), target), target, last(x))
-    (back,) = run(resample.kernel(last(g).shape, *(axis.readers for axis in axes), target), target, last(g))
+    (y,) = run(_resample.resample_kernel(last(x).shape, *(axis.taps for axis in axes), target), target, last(x))
+    (back,) = run(_resample.resample_kernel(last(g).shape, *(axis.readers for axis in axes), target), target, last(g))
     shares = resized(np.eye(x[0, 0].size).reshape(-1, 1, *old), new, centres)[:, 0]
     expected = resized(reference.wide(x), new, centres), np.einsum("ncpq,ipq->nci", g, shares).reshape(x.shape)
     assert_close([y, back], [*map(last, expected)])

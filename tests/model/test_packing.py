@@ -11,9 +11,9 @@ import timl_jax as timl
 from tests.helpers import assert_close, compilations, cpu_mesh, normal, tiny_net
 from tests.nets import Gate, busy_weights, every_layer
 from timl_jax import layers as L
-from timl_jax.kernels import bridge
-from timl_jax.model import prepared
-from timl_jax.net.packing import pack
+from timl_jax.kernels import _bridge
+from timl_jax.model import _prepared
+from timl_jax.net._packing import pack_net
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="weights are packed only on a CPU")
 
@@ -41,7 +41,7 @@ def as_written(model, x):
 
 
 def test_each_convolution_takes_in_the_steps_around_it():
-    steps, _ = pack(NET, placed(NET).weights, NET.heads, 2, bridge.target(), jax.devices()[0])
+    steps, _ = pack_net(NET, placed(NET).weights, NET.heads, 2, _bridge.cpu_target(), jax.devices()[0])
     others = [type(step.layer).__name__ for step in steps if type(step.layer).__name__ != "PackedConv"]
     assert others == ["GlobalMeanPool", "Sigmoid", "Gate"] and len(steps) == 11
 
@@ -50,7 +50,7 @@ def test_each_convolution_takes_in_the_steps_around_it():
 def test_outputs_match_float64(net, batch):
     model, x = placed(net), normal(batch, *net.input_shape)
     assert_close(model.predict(x), as_written(model, x), 1e-4)
-    assert model in prepared._entries
+    assert model in _prepared._entries
 
 
 def test_a_nan_reaches_only_its_own_image():
@@ -87,11 +87,11 @@ def test_renamed_weights_are_noticed_and_a_mesh_does_no_harm():
 def test_packed_weights_go_with_their_model_or_when_there_are_too_many(monkeypatch):
     def store(model):
         model.predict(normal(2, 1, 8, 8))
-        return weakref.ref(next(iter(prepared._entries[model].values())).weights.store)
+        return weakref.ref(next(iter(_prepared._entries[model].values())).weights.store)
 
     models = [placed(tiny_net(), seed) for seed in range(4)]
     stores = [store(models[0])]
-    monkeypatch.setattr(prepared, "_MOST_BYTES", 3 * stores[0]().nbytes)
+    monkeypatch.setattr(_prepared, "_MOST_BYTES", 3 * stores[0]().nbytes)
     stores += [store(models[n]) for n in (1, 2, 0, 3)]
     del models[3]
     gc.collect()

@@ -12,7 +12,7 @@ import timl_jax as timl
 from tests.helpers import assert_close, cpu_mesh, normal
 from tests.nets import busy_weights
 from timl_jax import layers as L
-from timl_jax.net.lowering import lower
+from timl_jax.net._lowering import lower_net
 
 NET = timl.Net(
     (3, 13, 12),
@@ -57,7 +57,7 @@ def gradient(fn):
 
 def test_runs_of_layers_become_one_step_unless_a_value_between_is_needed():
     def kinds(kept):
-        return [type(step.layer).__name__[0] for step in lower(NET.layers, NET.shapes, WEIGHTS[0], kept)]
+        return [type(step.layer).__name__[0] for step in lower_net(NET.layers, NET.shapes, WEIGHTS[0], kept)]
 
     assert "".join(kinds([])) == "CFLCFCFCFCFDFD"
     assert "".join(kinds(["conv1", "branch"])) == "CFFLCFFCFCFCFDFD"

@@ -12,7 +12,7 @@ from jax.test_util import check_grads
 import timl_jax as timl
 from tests import reference
 from tests.helpers import TOLERANCE, assert_close, cpu_mesh, eager_and_jit, in_layout, normal, refuses
-from timl_jax.ops.conv import xla
+from timl_jax.ops._conv import _xla
 
 METHODS = ["lax", "im2col", "winograd", "dft", "auto", "precise"]
 every_method = pytest.mark.parametrize("method", METHODS)
@@ -188,7 +188,7 @@ def test_auto_suits_the_platform_and_the_memory_at_full_precision(platform, dtyp
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_kernels_for_accelerators_match_the_reference(seed, monkeypatch):
-    monkeypatch.setattr(xla, "ChannelsLast", xla.Plain)
+    monkeypatch.setattr(_xla, "ChannelsLast", _xla.Plain)
     x, w, options = random_case(100 + seed)
     g = normal(*(expected := reference.conv2d(x, w, **options)).shape)
     found = jax.jit(functools.partial(with_gradients, functools.partial(timl.conv2d, **options)))(x, w, g)

@@ -18,10 +18,10 @@ from tests import reference
 from tests.helpers import assert_close, compilations, cpu_mesh, normal, refuses, tiny_net
 from tests.nets import Gate
 from timl_jax import layers as L
-from timl_jax._programs import MOST_KEPT, kept
+from timl_jax._programs import MOST_KEPT, cached_program
 from timl_jax.data import Dataset, Transform
-from timl_jax.train import run
-from timl_jax.train.optimizer import Rates, Rules, default_optimizer
+from timl_jax.train import _run
+from timl_jax.train._optimizer import Rates, Rules, default_optimizer
 
 LINEAR = timl.Net((1, 8, 8), [L.Dense(10)])
 STILL = optax.sgd(0.0)
@@ -85,7 +85,7 @@ def test_only_the_latest_programs_are_kept():
         gc.collect()
         return sum("scaled" in each.hlo_modules()[0].name for each in jax.devices()[0].client.live_executables())
 
-    assert [kept(scaled, n)(2) for n in range(MOST_KEPT + 3)] == [2 * n for n in range(MOST_KEPT + 3)]
+    assert [cached_program(scaled, n)(2) for n in range(MOST_KEPT + 3)] == [2 * n for n in range(MOST_KEPT + 3)]
     assert alive() == MOST_KEPT
 
 
@@ -283,7 +283,7 @@ def test_a_broken_stderr_costs_no_run(digits, monkeypatch):
 
 
 def test_the_estimate_leaves_compiling_out(digits, monkeypatch, capsys):
-    monkeypatch.setattr(run, "_release_freed_memory", lambda: clock.append(clock[-1] + 3600))
+    monkeypatch.setattr(_run, "_release_freed_memory", lambda: clock.append(clock[-1] + 3600))
     clock, now = [0], time.time
     monkeypatch.setattr(time, "time", lambda: now() + clock[-1])
     monkeypatch.setattr("tqdm.std.time", time.time)

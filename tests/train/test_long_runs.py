@@ -19,8 +19,8 @@ import timl_jax as timl
 from tests.helpers import assert_close, refuses
 from tests.train.program import OPTIMIZER, train
 from timl_jax import layers as L
-from timl_jax.model.file import ModelFile
-from timl_jax.train import run
+from timl_jax.model._model_file import ModelFile
+from timl_jax.train import _run
 
 ROOT = Path(__file__).parents[2]
 
@@ -65,7 +65,7 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
 
 @pytest.mark.parametrize("at_a_prompt", [True, False])
 def test_ctrl_c_is_checkpointed_and_returns_only_at_a_prompt(tmp_path, monkeypatch, undisturbed, at_a_prompt):
-    path, kept = tmp_path / "checkpoint", run.kept
+    path, kept = tmp_path / "checkpoint", _run.kept
 
     def interrupting(*static, **options):
         def interrupted(*arguments):
@@ -79,8 +79,8 @@ def test_ctrl_c_is_checkpointed_and_returns_only_at_a_prompt(tmp_path, monkeypat
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     with monkeypatch.context() as patch:
-        patch.setattr(run, "kept", interrupting)
-        patch.setattr(run, "_CALL_SECONDS", 0)
+        patch.setattr(_run, "cached_program", interrupting)
+        patch.setattr(_run, "_CALL_SECONDS", 0)
         if at_a_prompt:
             patch.setattr(sys, "ps1", ">>> ", raising=False)
             _, history = train(checkpoint=path)

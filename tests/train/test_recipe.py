@@ -13,10 +13,10 @@ import timl_jax as timl
 from tests.helpers import assert_close, normal, refuses, tiny_net
 from timl_jax import layers as L
 from timl_jax.data import Dataset, Transform
-from timl_jax.model.file import ModelFile
-from timl_jax.train.optimizer import orthogonalized
-from timl_jax.train.recipe import tuning_rate
-from timl_jax.train.stopping import Stopping
+from timl_jax.model._model_file import ModelFile
+from timl_jax.train._optimizer import orthogonalized
+from timl_jax.train._recipe import tuning_rate
+from timl_jax.train._stopping import Stopping
 
 LINEAR = timl.Net((1, 8, 8), [L.Dense(10)])
 
@@ -174,7 +174,7 @@ def test_a_resumed_run_keeps_its_recipe_though_the_defaults_change(digits, tmp_p
     whole, _ = fit(net, data := digits.train[:200])
     fit(net, data, checkpoint=tmp_path / "run", callback=lambda model, history: True)
     assert "conv2" in json.dumps(ModelFile(tmp_path / "run").header["run"]["recipe"]["orthogonal"])
-    monkeypatch.setattr("timl_jax.train.recipe._SMOOTHING", 0.3)
+    monkeypatch.setattr("timl_jax.train._recipe._SMOOTHING", 0.3)
     chex.assert_trees_all_equal(fit(net, data, checkpoint=tmp_path / "run", resume=True)[0], whole)
     with refuses("its label_smoothing was 0.1, and is now 0.0"):
         fit(net, data, checkpoint=tmp_path / "run", resume=True, label_smoothing=0)

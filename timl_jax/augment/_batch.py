@@ -26,13 +26,13 @@ class Batch(tuple[jax.Array, Any]):
 
     meaning: Meaning
 
-    def __new__(cls, images: jax.Array, targets: Any, meaning: Meaning) -> "Batch":
+    def __new__(cls, images: jax.Array, targets: Any, meaning: Meaning) -> Batch:
         batch = super().__new__(cls, (images, targets))
         batch.meaning = meaning
         return batch
 
     @classmethod
-    def of(cls, given: Any, meaning: Meaning | None = None) -> "Batch":
+    def of(cls, given: Any, meaning: Meaning | None = None) -> Batch:
         """Check a pair of images and targets."""
         if not isinstance(given, tuple | list) or len(given) != 2:
             raise DTypeError(f"an augmentation takes and gives a pair (images, targets), got {type(given).__name__}")
@@ -65,7 +65,7 @@ class Batch(tuple[jax.Array, Any]):
         return tuple(self), self.meaning
 
     @classmethod
-    def tree_unflatten(cls, meaning: Meaning, pair: tuple[Any, Any]) -> "Batch":
+    def tree_unflatten(cls, meaning: Meaning, pair: tuple[Any, Any]) -> Batch:
         return cls(*pair, meaning)
 
 

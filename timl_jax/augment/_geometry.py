@@ -12,11 +12,11 @@ from jaxtyping import PRNGKeyArray
 from timl_jax import _checks
 from timl_jax._checks import IntOrPair, Pair
 from timl_jax.augment._batch import Batch, as_dtype_of
-from timl_jax.augment._step import Step, uniform
-from timl_jax.ops.layout import along
+from timl_jax.augment._chaining import AugmentStep, uniform_draws
+from timl_jax.ops import along
 
 
-def flip(probability: float = 0.5, *, horizontal: bool = True, vertical: bool = False) -> Step:
+def flip(probability: float = 0.5, *, horizontal: bool = True, vertical: bool = False) -> AugmentStep:
     """Mirror each image with some probability. The two directions are drawn apart.
 
     >>> flip(1.0)(jax.random.key(0), jnp.array([[[1, 2, 3]]]))
@@ -25,12 +25,12 @@ def flip(probability: float = 0.5, *, horizontal: bool = True, vertical: bool = 
     return Flip(float(_checks.within("probability", probability, 0, 1)), bool(horizontal), bool(vertical))
 
 
-def shift(pixels: IntOrPair | None = None) -> Step:
+def shift(pixels: IntOrPair | None = None) -> AugmentStep:
     """Move each image by whole pixels: up to `pixels` each way, or (down, across). By default a 16th of each side."""
     return Shift(None if pixels is None else _checks.pair("pixels", pixels, 0))
 
 
-def resized_crop(area: Sequence[float] = (0.5, 1.0), *, ratio: Sequence[float] = (3 / 4, 4 / 3)) -> Step:
+def resized_crop(area: Sequence[float] = (0.5, 1.0), *, ratio: Sequence[float] = (3 / 4, 4 / 3)) -> AugmentStep:
     """Cut a rectangle from each image, and scale it bilinearly to the image's size.
 
     Args:
@@ -40,13 +40,13 @@ def resized_crop(area: Sequence[float] = (0.5, 1.0), *, ratio: Sequence[float] =
     return ResizedCrop(_checks.interval("area", area, 1e-4, 1), _checks.interval("ratio", ratio, 1e-2, 1e2))
 
 
-def rotate(degrees: float = 15.0) -> Step:
+def rotate(degrees: float = 15.0) -> AugmentStep:
     """Turn each image about its centre, bilinearly, by up to `degrees` either way."""
     return Rotate(float(_checks.within("degrees", degrees, 0, 180)))
 
 
 @dataclasses.dataclass(frozen=True)
-class Flip(Step):
+class Flip(AugmentStep):
     """See `flip`."""
 
     probability: float
@@ -54,7 +54,7 @@ class Flip(Step):
     vertical: bool
 
     def apply(self, keys: PRNGKeyArray, batch: Batch) -> Batch:
-        coins = uniform(keys, 2) < self.probability
+        coins = uniform_draws(keys, 2) < self.probability
 
         def move(x: jax.Array, smooth: bool) -> jax.Array:
             for axis, wanted in ((-2, self.vertical), (-1, self.horizontal)):
@@ -65,7 +65,7 @@ class Flip(Step):
 
 
 @dataclasses.dataclass(frozen=True)
-class Shift(Step):
+class Shift(AugmentStep):
     """See `shift`."""
 
     pixels: Pair | None
@@ -73,7 +73,7 @@ class Shift(Step):
     def apply(self, keys: PRNGKeyArray, batch: Batch) -> Batch:
         size = batch[0].shape[2:]
         reaches = self.pixels or [side // 16 for side in size]
-        draws = zip(uniform(keys, 2), reaches, size, strict=True)
+        draws = zip(uniform_draws(keys, 2), reaches, size, strict=True)
         starts = jnp.stack([(jnp.floor(draw * (2 * reach + 1)) - reach) / side for draw, reach, side in draws])
         return _moved(
             batch, lambda x, smooth: _window(x, starts, jnp.ones_like(starts), smooth and x.shape[-2:] != size)
@@ -81,14 +81,14 @@ class Shift(Step):
 
 
 @dataclasses.dataclass(frozen=True)
-class ResizedCrop(Step):
+class ResizedCrop(AugmentStep):
     """See `resized_crop`."""
 
     area: tuple[float, float]
     ratio: tuple[float, float]
 
     def apply(self, keys: PRNGKeyArray, batch: Batch) -> Batch:
-        draws = uniform(keys, 4)
+        draws = uniform_draws(keys, 4)
         area = self.area[0] + draws[0] * (self.area[1] - self.area[0])
         ratio = (self.ratio[0] * (self.ratio[1] / self.ratio[0]) ** draws[1]).clip(area, 1 / area)
         lengths = jnp.sqrt(jnp.stack([area / ratio, area * ratio]))
@@ -96,13 +96,13 @@ class ResizedCrop(Step):
 
 
 @dataclasses.dataclass(frozen=True)
-class Rotate(Step):
+class Rotate(AugmentStep):
     """See `rotate`."""
 
     degrees: float
 
     def apply(self, keys: PRNGKeyArray, batch: Batch) -> Batch:
-        angles = (2 * uniform(keys, 1)[0] - 1) * math.radians(self.degrees)
+        angles = (2 * uniform_draws(keys, 1)[0] - 1) * math.radians(self.degrees)
         height, width = batch[0].shape[2:]
 
         def turned(x: jax.Array, angle: jax.Array, smooth: bool) -> jax.Array:

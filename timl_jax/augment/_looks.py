@@ -10,11 +10,11 @@ from jaxtyping import PRNGKeyArray
 
 from timl_jax import _checks
 from timl_jax.augment._batch import Batch, as_dtype_of
-from timl_jax.augment._step import Step, uniform
-from timl_jax.ops.layout import along
+from timl_jax.augment._chaining import AugmentStep, uniform_draws
+from timl_jax.ops import along
 
 
-def color(brightness: float = 0.2, *, contrast: float = 0.2, saturation: float = 0.2, hue: float = 0.0) -> Step:
+def color(brightness: float = 0.2, *, contrast: float = 0.2, saturation: float = 0.2, hue: float = 0.0) -> AugmentStep:
     """Vary each image's colours. Integer pixels are clipped to their dtype, and floats are not.
 
     Args:
@@ -27,13 +27,13 @@ def color(brightness: float = 0.2, *, contrast: float = 0.2, saturation: float =
     return Color(*(float(_checks.within(name, x, 0, 0.5 if name == "hue" else 1)) for name, x in amounts.items()))
 
 
-def erase(probability: float = 0.25, *, area: Sequence[float] = (0.02, 0.25)) -> Step:
+def erase(probability: float = 0.25, *, area: Sequence[float] = (0.02, 0.25)) -> AugmentStep:
     """With some probability, fill a rectangle with the image's mean colour. `area` bounds its share of the image."""
     return Erase(float(_checks.within("probability", probability, 0, 1)), _checks.interval("area", area, 1e-4, 1))
 
 
 @dataclasses.dataclass(frozen=True)
-class Color(Step):
+class Color(AugmentStep):
     """See `color`."""
 
     brightness: float
@@ -42,7 +42,7 @@ class Color(Step):
     hue: float
 
     def apply(self, keys: PRNGKeyArray, batch: Batch) -> Batch:
-        draws = zip(uniform(keys, 4), dataclasses.astuple(self), strict=True)
+        draws = zip(uniform_draws(keys, 4), dataclasses.astuple(self), strict=True)
         brightness, contrast, saturation, hue = (along((2 * draw - 1) * most, 0, 4) for draw, most in draws)
         x = _checks.widened(batch[0])
         mean = x.mean((1, 2, 3), keepdims=True)
@@ -58,14 +58,14 @@ class Color(Step):
 
 
 @dataclasses.dataclass(frozen=True)
-class Erase(Step):
+class Erase(AugmentStep):
     """See `erase`."""
 
     probability: float
     area: tuple[float, float]
 
     def apply(self, keys: PRNGKeyArray, batch: Batch) -> Batch:
-        images, draws = batch[0], uniform(keys, 5)
+        images, draws = batch[0], uniform_draws(keys, 5)
         area = self.area[0] + draws[0] * (self.area[1] - self.area[0])
         ratio = (3 ** (2 * draws[1] - 1)).clip(area, 1 / area)
         lengths = jnp.sqrt(jnp.stack([area / ratio, area * ratio])) * (draws[2:3] < self.probability)

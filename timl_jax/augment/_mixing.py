@@ -9,12 +9,12 @@ from jaxtyping import PRNGKeyArray
 from timl_jax import _checks
 from timl_jax._errors import ArgumentError
 from timl_jax.augment._batch import Batch, as_dtype_of
+from timl_jax.augment._chaining import AugmentStep, uniform_draws
 from timl_jax.augment._looks import boxes
-from timl_jax.augment._step import Step, uniform
-from timl_jax.ops.layout import along
+from timl_jax.ops import along
 
 
-def mixup(alpha: float = 0.2, *, num_classes: int | None = None) -> Step:
+def mixup(alpha: float = 0.2, *, num_classes: int | None = None) -> AugmentStep:
     """Blend each image with another, and their targets alike. Labels become probabilities.
 
     The two shares are drawn from Beta(alpha, alpha), and an image keeps the larger. Outside `fit` and
@@ -27,7 +27,7 @@ def mixup(alpha: float = 0.2, *, num_classes: int | None = None) -> Step:
     return Mix(_checked_alpha(alpha), None if num_classes is None else _checks.integer("num_classes", num_classes))
 
 
-def cutmix(alpha: float = 1.0, *, num_classes: int | None = None) -> Step:
+def cutmix(alpha: float = 1.0, *, num_classes: int | None = None) -> AugmentStep:
     """Paste a rectangle of another image into each. Masks are pasted too, and other targets are blended by its area.
 
     Its share of the image, and `num_classes`, are as for `mixup`.
@@ -40,7 +40,7 @@ def _checked_alpha(alpha: float) -> float:
 
 
 @dataclasses.dataclass(frozen=True)
-class Mix(Step):
+class Mix(AugmentStep):
     """See `mixup` and `cutmix`."""
 
     alpha: float
@@ -53,7 +53,7 @@ class Mix(Step):
 
     def apply(self, keys: PRNGKeyArray, batch: Batch) -> Batch:
         (images, targets), split = batch, jax.vmap(jax.random.split, out_axes=1)(keys)
-        draws, count = uniform(split[0], 3), len(images)
+        draws, count = uniform_draws(split[0], 3), len(images)
         others = (jnp.arange(count) + 1 + (draws[0] * (count - 1)).astype(jnp.int32)) % max(count, 1)
         share = jax.vmap(lambda key: jax.random.beta(key, self.alpha, self.alpha, dtype=jnp.float32))(split[1])
         share = jnp.minimum(share, 1 - share)

@@ -1,10 +1,10 @@
 """Ready-made chains."""
 
+from timl_jax.augment._chaining import AugmentStep, chain
 from timl_jax.augment._geometry import flip, resized_crop
 from timl_jax.augment._looks import color
-from timl_jax.augment._step import Step, chain
 
 
-def photos() -> Step:
+def photos() -> AugmentStep:
     """Vary the colours, mirror half of the images, and crop a little. It suits scenes and objects, but not text."""
     return chain(color(0.1, contrast=0.1, saturation=0.1), flip(), resized_crop((0.85, 1.0)))

@@ -4,13 +4,13 @@ from argparse import Namespace
 
 from timl_jax import _devices
 from timl_jax._display import Table
-from timl_jax.cli._reports import Result, check_csv, examples, scores, with_csv, worst
-from timl_jax.cli._scoring import load_for, record_for, unseen
+from timl_jax.cli._held_out import load_for, record_for, unseen
+from timl_jax.cli._reports import Report, check_csv, examples, scores, with_csv, worst
 from timl_jax.cli._sources import check_size, open_model, open_source
-from timl_jax.model.model import Model
+from timl_jax.model import Model
 
 
-def evaluate(arguments: Namespace) -> Result:
+def eval_command(arguments: Namespace) -> Report:
     """Score the test split, or else the validation split, or else the data, without what the model was trained on."""
     check_csv(arguments)
     model = open_model(arguments)
@@ -26,7 +26,7 @@ def evaluate(arguments: Namespace) -> Result:
     return with_csv(arguments, (fields | {"mistakes": worst(result)}, text), *examples(result))
 
 
-def summary(arguments: Namespace) -> Result:
+def summary_command(arguments: Namespace) -> Report:
     """List the layers."""
     source = open_source(arguments.model, arguments)
     check_size(arguments, source)
@@ -42,7 +42,7 @@ def summary(arguments: Namespace) -> Result:
     }, f"{source!r}\n{source.transform!r}\n{table!r}"
 
 
-def devices(arguments: Namespace) -> Result:
+def devices_command(arguments: Namespace) -> Report:
     """List the devices."""
     rows = [(index, f"{each.platform}:{index}", each.device_kind) for index, each in enumerate(_devices.devices())]
     table = Table("devices", ["id", "name", "kind"], rows)

@@ -9,21 +9,17 @@ import numpy as np
 from timl_jax._display import note, printable
 from timl_jax._errors import ArgumentError
 from timl_jax._files import as_path, replacing
-from timl_jax.cli._reports import Result
-from timl_jax.cli._scoring import load_for, record_for
+from timl_jax.cli._held_out import load_for, record_for
+from timl_jax.cli._reports import Report
 from timl_jax.cli._sources import check_outputs, check_size, is_onnx, is_prototxt, open_source
 from timl_jax.data import Dataset, Splits, list_images
-from timl_jax.data._digests import image_digests
-from timl_jax.data._images import refuse_unreadable
-from timl_jax.interop._onnx import runtime
-from timl_jax.interop._onnx.export import OPSET, export_onnx, serialized
-from timl_jax.interop._onnx.quantize import CALIBRATION_IMAGES, calibration_rows
-from timl_jax.model.file import save
-from timl_jax.model.image_files import ImageFiles
-from timl_jax.model.model import Model
+from timl_jax.data.internal import image_digests, refuse_unreadable
+from timl_jax.interop import export_onnx
+from timl_jax.interop.internal import CALIBRATION_IMAGES, OPSET, calibration_rows, main_output, serialized
+from timl_jax.model import ImageFiles, Model, save
 
 
-def convert(arguments: Namespace) -> Result:
+def convert_command(arguments: Namespace) -> Report:
     """Write a model in the format that the output's name ends in."""
     check_outputs(arguments, arguments.input, model={"the output": arguments.output})
     suffix = as_path(arguments.output).suffix.lower()
@@ -50,7 +46,7 @@ def convert(arguments: Namespace) -> Result:
     return {"out": arguments.output}, printable(f"wrote {arguments.output}")
 
 
-def _to_onnx(model: Model, arguments: Namespace) -> Result:
+def _to_onnx(model: Model, arguments: Namespace) -> Report:
     options = {"batch_size": arguments.batch_size, "logits": arguments.logits}
     options["opset"] = OPSET if arguments.opset is None else arguments.opset
     if arguments.data is None:
@@ -107,11 +103,11 @@ def _unlabelled(model: Model, name: str) -> Splits | None:
     return Splits(Dataset(images, np.zeros(len(paths), np.float32), task="features"), None, None)
 
 
-def _comparison(model: Model, data: Dataset, part: str, level: float, *files: bytes) -> Result:
+def _comparison(model: Model, data: Dataset, part: str, level: float, *files: bytes) -> Report:
     """Run the float32 file and the int8 one in ONNX Runtime. An output above `level` means yes."""
     fields: dict[str, Any] = {"split": part, "count": len(data)}
     where = f"on {len(data):,} {part} images that did not calibrate"
-    before, after = (runtime.main_output(content, model, data.images) for content in files)
+    before, after = (main_output(content, model, data.images) for content in files)
     if model.task in ("segmentation", "multi_label"):
         same = (
             before.argmax(1) == after.argmax(1) if model.heads.task.picks_one else (before > level) == (after > level)

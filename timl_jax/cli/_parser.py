@@ -6,13 +6,16 @@ from typing import Any, NoReturn
 from timl_jax import models
 from timl_jax._display import printable
 from timl_jax._tasks import TASKS
-from timl_jax.cli import _commands, _convert, _predict, _train
-from timl_jax.data._named import NAMES
-from timl_jax.data._tables import TABLE_TASKS
+from timl_jax.cli import _train
+from timl_jax.cli._commands import devices_command, eval_command, summary_command
+from timl_jax.cli._convert import convert_command
+from timl_jax.cli._predict import predict_command
+from timl_jax.cli._train import train_command
+from timl_jax.data.internal import DATASET_NAMES, TABLE_TASKS
 
 _DATA = (
     "a folder of classes, or of images/ and masks/; a .csv or .tsv of file names and labels; "
-    f"IDX or CIFAR files; or a name: {', '.join(NAMES)}"
+    f"IDX or CIFAR files; or a name: {', '.join(DATASET_NAMES)}"
 )
 _FILES = "a saved model, an .onnx file, a net's JSON, a prototxt, ResNet weights (.safetensors)"
 _NET = f"{_FILES}, or a name: {', '.join(models.BY_NAME)}"
@@ -41,7 +44,7 @@ def parser() -> argparse.ArgumentParser:
         added.add_argument("--json", action="store_true", help="print one JSON object")
         return added.add_argument
 
-    add = train = command("train", _train.train, "train a net, and score it on held-out data")
+    add = train = command("train", train_command, "train a net, and score it on held-out data")
     add("data", help=_DATA)
     add("--net", help=f"{_NET} (default: small, or unet for masks)")
     help_text = f"fine-tune ImageNet weights: {_PRETRAINED} (default: the --net, or else resnet18)"
@@ -72,21 +75,21 @@ def parser() -> argparse.ArgumentParser:
     add("--device", default="0", metavar="ID", help="an id from `timl devices`, several with commas, or all")
     add("--cluster", nargs=3, metavar=("HOST:PORT", "COUNT", "INDEX"), help=_CLUSTER)
 
-    add = evaluate = command("eval", _commands.evaluate, "score a model on data that it was not trained on")
+    add = evaluate = command("eval", eval_command, "score a model on data that it was not trained on")
     add("model", help=_MODEL)
     add("data", help=_DATA)
     add("--all", action="store_true", help="also score the images that the model was trained on")
 
-    add = predict = command("predict", _predict.predict, "give the classes, the mask or the numbers of each image")
+    add = predict = command("predict", predict_command, "give the classes, the mask or the numbers of each image")
     add("model", help=_MODEL)
     add("images", nargs="+", help="image files, or folders of them")
     add("--top", type=int, default=1, metavar="N", help="how many classes to show (default: 1)")
     add("--masks", metavar="FOLDER", help="for segmentation: write each image's mask here, as a PNG of its own size")
 
-    add = summary = command("summary", _commands.summary, "list a net's layers")
+    add = summary = command("summary", summary_command, "list a net's layers")
     add("model", help=_NET)
 
-    add = convert = command("convert", _convert.convert, "turn a model into a model file or an ONNX file")
+    add = convert = command("convert", convert_command, "turn a model into a model file or an ONNX file")
     add("input", help=_NET)
     add("output", help="an .onnx file, a net's .json, or otherwise a model file")
     add("--weights", metavar="FILE", help="a caffemodel, or a safetensors file")
@@ -99,7 +102,7 @@ def parser() -> argparse.ArgumentParser:
         "--int8", dest="data", metavar="DATA", help="for ONNX: quantise, calibrating on some of DATA and scoring others"
     )
 
-    command("devices", _commands.devices, "list the devices")
+    command("devices", devices_command, "list the devices")
 
     for add in (evaluate, predict, summary, convert):
         add(

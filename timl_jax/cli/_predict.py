@@ -13,12 +13,10 @@ from timl_jax import _checks, data
 from timl_jax._display import printable
 from timl_jax._errors import ArgumentError, FileError
 from timl_jax._files import as_path, replacing
-from timl_jax.cli._reports import Result, check_csv, with_csv
+from timl_jax.cli._reports import Report, check_csv, with_csv
 from timl_jax.cli._sources import open_model
-from timl_jax.data._masks import as_picture
-from timl_jax.model import tiles
-from timl_jax.model.model import Model
-from timl_jax.model.predicting import maps_of, predict_files
+from timl_jax.data.internal import as_picture
+from timl_jax.model import Model, best_classes, gives_maps, maps_of, predict_files
 
 
 class _Answer(NamedTuple):
@@ -29,7 +27,7 @@ class _Answer(NamedTuple):
     columns: Sequence[tuple[str, Any]]
 
 
-def predict(arguments: Namespace) -> Result:
+def predict_command(arguments: Namespace) -> Report:
     """Give each image's classes, its mask, or else the model's outputs. Unreadable files are "errors"."""
     check_csv(arguments)
     model, top = open_model(arguments), _checks.integer("--top", arguments.top)
@@ -37,7 +35,7 @@ def predict(arguments: Namespace) -> Result:
     if not files:
         raise ArgumentError(f"there are no images in {', '.join(arguments.images)}")
     paths, failures = [path for path, _ in files], dict[int, FileError]()
-    if model.task == "segmentation" and tiles.gives_maps(model):
+    if model.task == "segmentation" and gives_maps(model):
         answers = dict(_segment(model, paths, _mask_paths(arguments, files), failures))
     elif arguments.masks is not None:
         raise ArgumentError(f"--masks needs a segmentation model, and this one's task is {model.task}")
@@ -113,7 +111,7 @@ def _segment(
     """Give the share of each image that each class covers, and write its mask. One image is held at a time."""
     names = model.output_names
     for row, maps, size in maps_of(model, paths, failures):
-        labels = tiles.best_classes(model.heads.by_name(maps)[model.net.heads[-1]][0], size)
+        labels = best_classes(model.heads.by_name(maps)[model.net.heads[-1]][0], size)
         shares = dict(
             zip(names, (np.bincount(labels.ravel(), minlength=len(names)) / labels.size).tolist(), strict=True)
         )

@@ -8,14 +8,14 @@ from typing import Any
 from timl_jax._csv import csv_text, is_report, write_csv
 from timl_jax._errors import ArgumentError
 from timl_jax._files import as_path, check_writable, same_file
-from timl_jax.model.evaluation import MEASURES, Evaluation
+from timl_jax.model import MEASURES, Evaluation
 
-Result = tuple[dict[str, Any], str]
+Report = tuple[dict[str, Any], str]
 
 _WORST = 10
 
 
-def scores(result: Evaluation, part: str) -> Result:
+def scores(result: Evaluation, part: str) -> Report:
     """Describe an evaluation of some part of the data."""
     fields = {"split": part, "count": result.count, "task": result.task, "accuracy": result.accuracy}
     fields |= {"loss": result.loss, **result.measures}
@@ -64,7 +64,7 @@ def check_csv(arguments: Namespace, option: str = "csv") -> None:
             raise ArgumentError(f"--{option} and the data are the same file, {path}; give each its own")
 
 
-def with_csv(arguments: Namespace, result: Result, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Result:
+def with_csv(arguments: Namespace, result: Report, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Report:
     """Write the file that --csv names, or print the table in place of the text."""
     if arguments.csv == "-":
         return result[0], csv_text(header, rows).removesuffix("\n")

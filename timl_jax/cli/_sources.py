@@ -13,13 +13,11 @@ from timl_jax._display import note
 from timl_jax._errors import ArgumentError, FormatError, MissingFileError
 from timl_jax._files import as_path, check_writable, reading, same_file
 from timl_jax.data import Transform
-from timl_jax.data._pixels import PixelRange
+from timl_jax.data.internal import PixelRange
 from timl_jax.interop import load_caffe, load_onnx
-from timl_jax.interop._torch import preprocessing
-from timl_jax.model.file import load
-from timl_jax.model.model import Model
-from timl_jax.model.tensors import read_tensors
-from timl_jax.net.net import Net
+from timl_jax.interop.internal import preprocessing
+from timl_jax.model import Model, load, read_tensors
+from timl_jax.net import Net
 
 _RESNETS = ("resnet18", "resnet50")
 

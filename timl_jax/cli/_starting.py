@@ -6,20 +6,20 @@ from argparse import Namespace
 from timl_jax import _tasks, models
 from timl_jax._display import note
 from timl_jax._errors import ArgumentError
-from timl_jax.cli._scoring import load, load_for
+from timl_jax.cli._held_out import load_for, load_splits
 from timl_jax.cli._sources import check_size, is_onnx, is_unnormalised, open_source, size_of
 from timl_jax.data import Dataset, Splits
-from timl_jax.data._classes import matches
-from timl_jax.model.model import Model
-from timl_jax.net.net import Net
-from timl_jax.train.defaults import measured
+from timl_jax.data.internal import matches
+from timl_jax.model import Model
+from timl_jax.net import Net
+from timl_jax.train import measured
 
 
 def model_and_data(arguments: Namespace) -> tuple[Model, Splits]:
     """Fit a named net or a bare prototxt to the data, and read the data to fit any other."""
     name = arguments.net
     if arguments.weights is None and arguments.pretrained is None and name in (None, *models.BY_NAME):
-        splits = load(arguments, size=size_of(arguments), depth=arguments.depth)
+        splits = load_splits(arguments, size=size_of(arguments), depth=arguments.depth)
         dataset = _training_set(splits, arguments)
         name = name or ("unet" if dataset.task == "segmentation" else "small")
         model = Model(models.BY_NAME[name](dataset.image_shape, dataset.num_classes), None)

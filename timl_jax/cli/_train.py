@@ -12,27 +12,21 @@ from timl_jax._display import listing, note, printable
 from timl_jax._errors import ArgumentError
 from timl_jax._extras import require
 from timl_jax._files import as_path, replacing
-from timl_jax.augment._batch import Augmentation
-from timl_jax.cli._reports import Result, check_csv, scores
-from timl_jax.cli._scoring import hold_out, record_for, unseen
-from timl_jax.cli._sources import (
-    check_outputs,
-    is_onnx,
-    is_published,
-)
+from timl_jax.augment.internal import Augmentation
+from timl_jax.cli._held_out import hold_out, record_for, unseen
+from timl_jax.cli._reports import Report, check_csv, scores
+from timl_jax.cli._sources import check_outputs, is_onnx, is_published
 from timl_jax.cli._starting import model_and_data
 from timl_jax.data import Dataset, Splits, Transform
-from timl_jax.data._digests import image_digests
-from timl_jax.model.file import save
-from timl_jax.model.model import Model
-from timl_jax.net.call import check_images
-from timl_jax.train.fit import fit
-from timl_jax.train.sharding import Placement
+from timl_jax.data.internal import image_digests
+from timl_jax.model import Model, save
+from timl_jax.net import check_images
+from timl_jax.train import Placement, fit
 
 AUGMENTATIONS = [name for name in augment.__all__ if name != "chain"]
 
 
-def train(arguments: Namespace) -> Result:
+def train_command(arguments: Namespace) -> Report:
     """Train, save, and score on the test split, the validation split or a held-out fifth."""
     if arguments.cluster:
         _join(*arguments.cluster)

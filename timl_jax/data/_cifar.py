@@ -19,7 +19,7 @@ from timl_jax.data._streams import files_under, unzipped
 LabelSet = Literal["fine", "coarse"]
 
 _PIXELS = 3 * 32 * 32
-MAX_FILE_BYTES = 2**30
+MAX_CIFAR_BYTES = 2**30
 _CORRUPTION = (
     pickle.PickleError,
     struct.error,
@@ -84,7 +84,7 @@ def _members(source: PathLike) -> Iterator[tuple[str, bytes]]:
 
     def wanted(name: str, size: int) -> bool:
         known = name.removesuffix(".bin") in _BATCHES or name in _NAMES
-        if known and size > MAX_FILE_BYTES:
+        if known and size > MAX_CIFAR_BYTES:
             raise FormatError(f"{name} in {source} has {size:,} bytes, past the limit of 1 GiB for a CIFAR file")
         return known
 

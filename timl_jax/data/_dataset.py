@@ -101,7 +101,7 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, rows: slice | Sequence[int] | np.ndarray) -> "Dataset":
+    def __getitem__(self, rows: slice | Sequence[int] | np.ndarray) -> Dataset:
         """Select examples by a slice, a list of positions or a mask."""
         if not isinstance(rows, slice):
             rows = np.arange(len(self))[rows]
@@ -144,7 +144,7 @@ class Dataset:
             return self.labels.shape[1]
         raise DTypeError(f"the labels are {self.labels.dtype} targets, not classes")
 
-    def split(self, fraction: float = 0.2, *, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+    def split(self, fraction: float = 0.2, *, seed: int = 0) -> tuple[Dataset, Dataset]:
         """Return (the rest, a held-out `fraction`), with each class in proportion and never all held out.
 
         Exact copies of an image stay on one side, unless no class has two different images.
@@ -152,7 +152,7 @@ class Dataset:
         held = held_out_rows(self, fraction, seed, image_digests(self.images))
         return self[~held], self[held]
 
-    def with_class_order(self, class_names: Sequence[str] | None) -> "Dataset":
+    def with_class_order(self, class_names: Sequence[str] | None) -> Dataset:
         """Renumber the labels to match `class_names` by name. Without names on both sides, nothing changes."""
         if class_names is None or self.class_names is None or self.class_names == tuple(class_names):
             return self

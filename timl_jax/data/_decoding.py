@@ -17,9 +17,9 @@ from timl_jax._checks import IntOrPair, Pair, Shape
 from timl_jax._display import progress_bar
 from timl_jax._errors import ArgumentError, FileError, FormatError, cure
 from timl_jax._files import PathLike
-from timl_jax.data._cache import Allocate, cached
 from timl_jax.data._dataset import Dataset, Splits
 from timl_jax.data._framing import Framing
+from timl_jax.data._image_cache import Allocate, cached
 from timl_jax.data._images import Depth, check_channels, describe_image, read_image, refuse_unreadable
 from timl_jax.data._streams import MAX_BYTES
 

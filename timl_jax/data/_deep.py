@@ -18,7 +18,7 @@ _UNSIGNED, _SIGNED, _FLOAT = 1, 2, 3
 _READABLE = {(_UNSIGNED, 12), (_UNSIGNED, 16), (_SIGNED, 16), (_SIGNED, 32), (_FLOAT, 32)}
 
 
-def packing(file: Any) -> str:
+def raw_mode(file: Any) -> str:
     """Give Pillow's name for how a PNG or a TIFF lays out its pixels, such as "RGB;16B"."""
     if file.format not in ("PNG", "TIFF") or not file.tile:
         return ""
@@ -31,11 +31,11 @@ def dtype_of(file: Any) -> np.dtype:
     kind, bits = _tiff_samples(file) if file.format == "TIFF" else (_UNSIGNED, 8)
     if kind != _UNSIGNED or file.mode == "F" or (file.mode == "I" and file.format not in ("PNG", "PPM")):
         return np.dtype(np.float32)
-    deep = bits > 8 or file.mode.startswith("I") or ";16" in packing(file) or _ppm_white(file) > 255
+    deep = bits > 8 or file.mode.startswith("I") or ";16" in raw_mode(file) or _ppm_white(file) > 255
     return np.dtype(np.uint16 if deep else np.uint8)
 
 
-def check(file: Any, path: object, depth: int | None) -> None:
+def check_depth(file: Any, path: object, depth: int | None) -> None:
     """Refuse a deep TIFF that would be misread."""
     if file.format != "TIFF":
         return
@@ -44,7 +44,7 @@ def check(file: Any, path: object, depth: int | None) -> None:
     advice = "save it as plain grey or RGB of 16 bits, or as grey floats"
     if _tiff_samples(file) not in _READABLE or inverted or (in_planes and file.tile[0].codec_name != "libtiff"):
         raise FormatError(f"{path} has int8 or uint32 samples, or deep ones that are inverted or in planes; {advice}")
-    if depth != 8 and file.mode not in GREY and (in_planes or packing(file)[:-4] not in ("RGB", "RGBA", "RGBX")):
+    if depth != 8 and file.mode not in GREY and (in_planes or raw_mode(file)[:-4] not in ("RGB", "RGBA", "RGBX")):
         raise FormatError(
             f"{path} has 16-bit samples in planes, in CMYK or premultiplied; {advice}, "
             f"or pass {cure('depth=8', '--depth 8')}"
@@ -57,7 +57,7 @@ def samples(file: Any, path: Any, opened: Callable[[Any], AbstractContextManager
         file.fp.seek(file.tile[0].offset)
         values = np.frombuffer(file.fp.read(6 * file.width * file.height), ">u2")
         return values.reshape(file.height, file.width, 3) * np.float32(65535 / white)
-    own = packing(file)
+    own = raw_mode(file)
     if file.mode in GREY:
         if own and file.tile[0].codec_name == "libtiff":  # it has put the bytes in this machine's order already
             _repack(file, re.sub("B(?=[FS]$)", "N", own))

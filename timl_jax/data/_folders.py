@@ -5,11 +5,11 @@ import numpy as np
 from timl_jax import _checks
 from timl_jax._checks import IntOrPair
 from timl_jax._files import PathLike, as_path
-from timl_jax.data import _tree
 from timl_jax.data._dataset import Splits
 from timl_jax.data._decoding import Decoder, in_splits
 from timl_jax.data._framing import Framing
 from timl_jax.data._images import Depth
+from timl_jax.data._tree import ClassLevel, find_classes
 
 
 def read_image_folder(
@@ -18,7 +18,7 @@ def read_image_folder(
     size: IntOrPair | Framing | None = None,
     channels: int | None = None,
     depth: Depth = None,
-    classes: _tree.Level | None = None,
+    classes: ClassLevel | None = None,
     cache: PathLike | None = None,
     progress: bool = True,
 ) -> Splits:
@@ -39,7 +39,7 @@ def read_image_folder(
     """
     _checks.choice("classes", classes, (None, "outer", "inner", "both"))
     decoder = Decoder(as_path(folder), size, channels, depth, cache, progress)
-    class_names, splits = _tree.find(decoder.source, classes)
+    class_names, splits = find_classes(decoder.source, classes)
     names, paths = zip(*(entry for entries in splits.values() for entry in entries), strict=True)
     numbers = {name: number for number, name in enumerate(class_names)}
     labels = np.array([numbers[name] for name in names], np.int32)

@@ -14,7 +14,7 @@ from PIL import Image
 from timl_jax import _checks
 from timl_jax._checks import IntOrPair, Pair
 from timl_jax._errors import ArgumentError
-from timl_jax.ops.taps import take
+from timl_jax.ops import take
 
 Interpolation = Literal["bilinear", "bicubic"]
 
@@ -36,7 +36,7 @@ class Framing:
             raise ArgumentError(f"crop_fraction must be between 0.01 and 1, got {self.crop_fraction!r}")
 
     @classmethod
-    def of(cls, size: "IntOrPair | Framing") -> "Framing":
+    def of(cls, size: IntOrPair | Framing) -> Framing:
         """Take a plain size for the whole of the shorter side."""
         return size if isinstance(size, Framing) else cls(_checks.pair("size", size))
 

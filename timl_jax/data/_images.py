@@ -17,6 +17,7 @@ from timl_jax._checks import IntOrPair, Shape
 from timl_jax._errors import ArgumentError, FileError, FormatError
 from timl_jax._files import PathLike, as_path, reading
 from timl_jax.data import _deep
+from timl_jax.data._deep import check_depth, raw_mode
 from timl_jax.data._framing import Framing
 from timl_jax.data._streams import files_under
 
@@ -92,7 +93,7 @@ def read_image(
             zoom = max(wanted.size[0] / found[0], wanted.size[1] / found[1])
             file.draft(None, (math.ceil(file.width * zoom), math.ceil(file.height * zoom)))
         if dtype != np.uint8:
-            _deep.check(file, path, depth)
+            check_depth(file, path, depth)
         if dtype != np.uint8 and depth != 8:
             values = _deep_pixels(file, path, channels or own_channels, wanted)
             return values if dtype == np.float32 else np.rint(values).clip(0, 65535).astype(dtype)
@@ -156,7 +157,7 @@ def _opened_past_exif(stream: BinaryIO) -> Image.Image:
 
 def _describe(file: Image.Image) -> tuple[Shape, np.dtype]:
     size = file.size if _orientation(file) > 4 else (file.height, file.width)
-    grey = file.mode in _deep.GREY or _deep.packing(file) == "LA;16B"
+    grey = file.mode in _deep.GREY or raw_mode(file) == "LA;16B"
     return (1 if grey else 3, *size), _deep.dtype_of(file)
 
 

@@ -13,11 +13,11 @@ from timl_jax.data._framing import Framing
 from timl_jax.data._idx import idx_files, read_mnist
 from timl_jax.data._images import Depth, list_images
 from timl_jax.data._masks import read_masks
-from timl_jax.data._named import NAMES, load_named
+from timl_jax.data._named import DATASET_NAMES, load_named
 from timl_jax.data._pairs import paired_folders
 from timl_jax.data._streams import files_under
 from timl_jax.data._tables import read_table, table_at, tables_in
-from timl_jax.data._tree import Level
+from timl_jax.data._tree import ClassLevel
 
 _ARCHIVES = (".tar.gz", ".tgz", ".tar")
 
@@ -28,7 +28,7 @@ def load(
     size: IntOrPair | Framing | None = None,
     channels: int | None = None,
     depth: Depth = None,
-    classes: Level | None = None,
+    classes: ClassLevel | None = None,
     cache: PathLike | None = None,
     progress: bool = True,
 ) -> Splits:
@@ -44,11 +44,11 @@ def load(
     >>> load("digits").test
     Dataset(359 images of 1x8x8 uint8, 10 classes: '0', '1', '2', '3', '4', '5', '6', '7', '8', '9')
     """
-    if isinstance(name_or_path, str) and name_or_path in NAMES:
+    if isinstance(name_or_path, str) and name_or_path in DATASET_NAMES:
         return load_named(name_or_path, progress)
     path = as_path(name_or_path)
     if not path.exists():
-        raise MissingFileError(f"{name_or_path} does not exist, and is not one of the names {', '.join(NAMES)}")
+        raise MissingFileError(f"{name_or_path} does not exist, and is not one of the names {', '.join(DATASET_NAMES)}")
     options: dict[str, Any] = {"size": size, "channels": channels, "depth": depth, "cache": cache, "progress": progress}
     if classes is None and (table := table_at(path)):
         return read_table(table, **options)

@@ -12,10 +12,10 @@ from PIL import Image
 from timl_jax import _tasks
 from timl_jax._display import dimensions, note, palette
 from timl_jax._errors import FormatError
-from timl_jax.data._cache import Allocate
 from timl_jax.data._dataset import Splits
 from timl_jax.data._decoding import Decoder, in_splits, on_every_core
 from timl_jax.data._framing import Framing
+from timl_jax.data._image_cache import Allocate
 from timl_jax.data._images import describe_image, opened, upright
 from timl_jax.data._pairs import Folders, note_the_rest, paired_files
 

@@ -59,7 +59,7 @@ DOWNLOADS = {
         "https://www.cs.toronto.edu/~kriz/", {"cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85"}
     ),
 }
-NAMES = ("digits", *DOWNLOADS)
+DATASET_NAMES = ("digits", *DOWNLOADS)
 
 
 def load_named(name: str, progress: bool) -> Splits:

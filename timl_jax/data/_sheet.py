@@ -18,7 +18,7 @@ from timl_jax.data._images import is_image
 from timl_jax.data._lookup import Lookup
 from timl_jax.data._tree import composed
 
-MAX_BYTES = 2**30
+MAX_TABLE_BYTES = 2**30
 _DELIMITERS, _FIRST_ROWS = ",\t;|", 200
 _FILES = re.compile(r"(?!(class|label|category) )(.* )?(file|image|img|photo|picture|path|name|id)+s?")
 
@@ -37,7 +37,7 @@ class Column(NamedTuple):
         """The heading without its case and its kind of separators."""
         return loosely(self.heading)
 
-    def only(self, rows: Sequence[int]) -> "Column":
+    def only(self, rows: Sequence[int]) -> Column:
         """Keep some rows."""
         return Column(self.heading, [self.cells[row] for row in rows])
 
@@ -60,7 +60,7 @@ class Sheet(NamedTuple):
             raise ArgumentError(f"{self.path} has {len(found) or 'no'} columns called {heading!r}, among {headings}")
         return found[0]
 
-    def only(self, rows: Sequence[int]) -> "Sheet":
+    def only(self, rows: Sequence[int]) -> Sheet:
         """Keep some rows."""
         others, numbers = [column.only(rows) for column in self.others], [self.numbers[row] for row in rows]
         return self._replace(files=self.files.only(rows), others=others, numbers=numbers)
@@ -106,8 +106,8 @@ def read_sheet(path: Path, lookup: Lookup, file: str | None, encoding: str | Non
 
 def _text(path: Path, encoding: str | None) -> str:
     with reading(path, "a table"):
-        if path.stat().st_size > MAX_BYTES:
-            raise FormatError(f"{path} is past the limit of {MAX_BYTES >> 30} GiB for a table")
+        if path.stat().st_size > MAX_TABLE_BYTES:
+            raise FormatError(f"{path} is past the limit of {MAX_TABLE_BYTES >> 30} GiB for a table")
         content = path.read_bytes()
     try:
         return content.decode(encoding or json.detect_encoding(content)).removeprefix("\ufeff")

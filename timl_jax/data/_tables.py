@@ -21,6 +21,7 @@ from timl_jax.data._lookup import Lookup
 from timl_jax.data._pairs import paired_folders
 from timl_jax.data._sheet import Column, Sheet, read_sheet
 from timl_jax.data._streams import files_under, folders_in
+from timl_jax.data._targets import read_targets
 from timl_jax.data._tree import SPLITS
 
 TABLE_TASKS = ("classification", "multi_label", "regression")
@@ -84,7 +85,7 @@ def read_table(
     sheet = read_sheet(path, lookup, file, encoding)
     rows = _labelled(sheet, columns := _label_columns(sheet, label))
     sheet, columns = sheet.only(rows), [column.only(rows) for column in columns]
-    paths, splits, targets = _files(sheet, lookup), _splits(sheet), _targets.read(sheet, columns, task)
+    paths, splits, targets = _files(sheet, lookup), _splits(sheet), read_targets(sheet, columns, task)
     rows = _distinct(sheet, paths, targets, merges=task == "multi_label")
     parts = {split: [row for row in rows if splits[row] == split] for split in Splits._fields}
     rows = [row for part in parts.values() for row in part]

@@ -36,7 +36,7 @@ class Targets(NamedTuple):
     names: Sequence[str] | None
 
 
-def read(sheet: Sheet, columns: Sequence[Column], task: TaskName | None) -> Targets:
+def read_targets(sheet: Sheet, columns: Sequence[Column], task: TaskName | None) -> Targets:
     """Read some columns as `task`, or as the one task that they fit."""
     for column in columns:
         empty = [row for row, cell in enumerate(column.cells) if _NOTHING.fullmatch(cell)]

@@ -15,10 +15,8 @@ from timl_jax._checks import IntOrPair, Pair
 from timl_jax._errors import ArgumentError
 from timl_jax._tasks import TaskName
 from timl_jax.data._framing import Framing, Interpolation
-from timl_jax.data._pixels import PixelRange
-from timl_jax.ops import native
-from timl_jax.ops._operator import freeze
-from timl_jax.ops.edges import standardize
+from timl_jax.data._pixel_range import PixelRange
+from timl_jax.ops import hashable, is_whole, standardize
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -99,7 +97,7 @@ class Transform:
         """What is known of the raw values."""
         return PixelRange(self.pixel_max, self.pixel_range)
 
-    def for_depth_of(self, images: np.ndarray) -> "Transform":
+    def for_depth_of(self, images: np.ndarray) -> Transform:
         """If this is for 8-bit images and these have 16, take their white to where 255 went, and lose no level."""
         if images.dtype != np.uint16 or self.pixel_max != 255:
             return self
@@ -109,7 +107,7 @@ class Transform:
         scale = (1 if self.scale is None else self.scale) * (255 / white)
         return dataclasses.replace(self, mean=mean, scale=scale, pixel_max=65535, pixel_range=(0, white))
 
-    def for_testing(self) -> "Transform":
+    def for_testing(self) -> Transform:
         """Drop the random choices: crop at the centre, and mirror only if it is always."""
         if self.crop == "random":
             self = dataclasses.replace(self, crop="center")
@@ -126,7 +124,7 @@ class Transform:
 
     def to_dict(self) -> dict[str, Any]:
         """Give the fields as JSON values, which `Transform(**fields)` takes back."""
-        return {field.name: freeze(getattr(self, field.name)) for field in dataclasses.fields(self)}
+        return {field.name: hashable(getattr(self, field.name)) for field in dataclasses.fields(self)}
 
     @functools.cached_property
     def _key(self) -> tuple[Any, ...]:
@@ -207,7 +205,7 @@ def _only_standardizes(transform: Transform, images: jax.Array) -> bool:
     uncut = transform.crop == "center" and transform.crop_size in (None, images.shape[2:]) and not transform.padding
     by_channel = all(np.shape(term) in ((), images.shape[1:2]) for term in (transform.mean, transform.scale))
     as_they_are = uncut and transform.mirror == "never" and not transform.bgr
-    return as_they_are and by_channel and images.dtype in ("uint8", "float32") and native.is_whole(jax.typeof(images))
+    return as_they_are and by_channel and images.dtype in ("uint8", "float32") and is_whole(jax.typeof(images))
 
 
 def _per_pixel(name: str, value: np.ndarray | None, default: int, x: jax.Array) -> Any:

@@ -13,7 +13,7 @@ from timl_jax.data._classes import as_text, matches
 from timl_jax.data._images import is_image
 from timl_jax.data._streams import files_under
 
-Level = Literal["outer", "inner", "both"]
+ClassLevel = Literal["outer", "inner", "both"]
 Labelled = list[tuple[str, Path]]
 
 SPLITS = {
@@ -28,10 +28,10 @@ class Folder(NamedTuple):
 
     path: Path
     images: list[Path]
-    folders: dict[str, "Folder"]
+    folders: dict[str, Folder]
 
     @classmethod
-    def of(cls, path: Path, files: Sequence[Path]) -> "Folder":
+    def of(cls, path: Path, files: Sequence[Path]) -> Folder:
         """Arrange the files below `path`."""
         depth, own, below = len(path.parts), list[Path](), collections.defaultdict[str, list[Path]](list)
         for file in files:
@@ -66,7 +66,7 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def find(root: Path, level: Level | None) -> tuple[list[str], dict[str, Labelled]]:
+def find_classes(root: Path, level: ClassLevel | None) -> tuple[list[str], dict[str, Labelled]]:
     """Give the class names, and (class, file) for each split. Whatever is left out is said."""
     files = files_under(root, 32)
     tree = Folder.of(root, list(filter(is_image, files)))
@@ -92,7 +92,7 @@ def find(root: Path, level: Level | None) -> tuple[list[str], dict[str, Labelled
     return names, found
 
 
-def _unwrapped(folder: Folder, level: Level | None, classes: Sequence[str] = ()) -> Folder:
+def _unwrapped(folder: Folder, level: ClassLevel | None, classes: Sequence[str] = ()) -> Folder:
     """Step into the one folder that unpacking an archive leaves around everything."""
     while len(folder.folders) == 1:
         ((name, inner),) = folder.folders.items()
@@ -117,7 +117,7 @@ def split_of(name: str) -> tuple[str, str]:
     return split, " ".join(word for word in words if word not in SPLITS)
 
 
-def _splits(tree: Folder, level: Level | None) -> dict[str, Folder]:
+def _splits(tree: Folder, level: ClassLevel | None) -> dict[str, Folder]:
     """Give the folder of each split that has class folders, training first. A tree without splits is all training."""
     kinds = {name: split_of(name)[0] for name in tree.folders}
     nested = [name for name, kind in kinds.items() if kind and tree.folders[name].folders]
@@ -149,7 +149,7 @@ def _splits(tree: Folder, level: Level | None) -> dict[str, Folder]:
     return {split: found[split] for split in ("train", "validation", "test") if split in found}
 
 
-def _classes(folder: Folder, level: Level | None, files: Sequence[Path]) -> Labelled:
+def _classes(folder: Folder, level: ClassLevel | None, files: Sequence[Path]) -> Labelled:
     """Label a split's images by their folders."""
     grouping = [name for name, inner in folder.folders.items() if inner.groups_folders]
     if grouping and level is None:
@@ -173,7 +173,7 @@ def _classes(folder: Folder, level: Level | None, files: Sequence[Path]) -> Labe
     return labelled
 
 
-def _matched(folder: Folder, names: Sequence[str], level: Level | None, files: Sequence[Path]) -> Labelled:
+def _matched(folder: Folder, names: Sequence[str], level: ClassLevel | None, files: Sequence[Path]) -> Labelled:
     """Label a later split by the first one's classes, or leave it out if it has no labels."""
     inner = _unwrapped(folder, level, names)
     labelled = _classes(inner, level or "outer", files)

@@ -11,10 +11,9 @@ import numpy as np
 from timl_jax._errors import FormatError
 from timl_jax._files import PathLike
 from timl_jax.data import Transform
-from timl_jax.data._framing import Interpolation
-from timl_jax.model.model import Model
-from timl_jax.model.tensors import read_tensors
-from timl_jax.net.net import Net
+from timl_jax.data.internal import Interpolation
+from timl_jax.model import Model, read_tensors
+from timl_jax.net import Net
 
 _NAMES = {"scale": "weight", "mean": "running_mean", "variance": "running_var"}
 IMAGENET_SHAPE = (3, 224, 224)

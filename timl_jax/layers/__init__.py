@@ -22,7 +22,7 @@ from timl_jax.layers._contract import Context, Layer
 from timl_jax.layers._merging import Add, Concat, MatMul, Maximum, Multiply
 from timl_jax.layers._noise import Dropout, NoisyRelu
 from timl_jax.layers._normalizing import LRN, BatchNorm, GroupNorm, LayerNorm, Scale
-from timl_jax.layers._onnx import OnnxGraph
+from timl_jax.layers._onnx_graph import OnnxGraph
 from timl_jax.layers._pooling import GlobalMeanPool, MaxPool, MeanPool
 from timl_jax.layers._resizing import Crop, Pad, Resize, Upsample
 from timl_jax.layers._shaping import ChannelShuffle, Flatten, Gather, Reshape, Slice, Transpose

@@ -10,9 +10,8 @@ from jaxtyping import Array, PRNGKeyArray
 
 from timl_jax._checks import Shape
 from timl_jax.layers._contract import Arrays, Context, Unary, per_channel
-from timl_jax.layers._onnx import OnnxGraph
-from timl_jax.ops import activations
-from timl_jax.ops.finish import finish
+from timl_jax.layers._onnx_graph import OnnxGraph
+from timl_jax.ops import FUSIBLE, finish, linear, relu, sigmoid, softmax, softplus, tanh
 
 
 class Pointwise(Unary, layout="NHWC"):
@@ -38,7 +37,7 @@ class Relu(Pointwise):
     node = "Relu"
 
     def function(self, x: Array) -> Array:
-        return activations.relu(x)
+        return relu(x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Sigmoid(Pointwise):
     node = "Sigmoid"
 
     def function(self, x: Array) -> Array:
-        return activations.sigmoid(x)
+        return sigmoid(x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Tanh(Pointwise):
     node = "Tanh"
 
     def function(self, x: Array) -> Array:
-        return activations.tanh(x)
+        return tanh(x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +67,7 @@ class Softplus(Pointwise):
     node = "Softplus"
 
     def function(self, x: Array) -> Array:
-        return activations.softplus(x)
+        return softplus(x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +77,7 @@ class Linear(Pointwise):
     node = "Identity"
 
     def function(self, x: Array) -> Array:
-        return activations.linear(x)
+        return linear(x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +85,7 @@ class Relu6(Pointwise):
     """`min(max(x, 0), 6)`."""
 
     def function(self, x: Array) -> Array:
-        return activations.FUSIBLE["relu6"](x)
+        return FUSIBLE["relu6"](x)
 
     def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
         return graph.op("Clip", inputs[0], 0, 6)
@@ -147,7 +146,7 @@ class HardSwish(Pointwise):
     """`x · relu6(x + 3) / 6`."""
 
     def function(self, x: Array) -> Array:
-        return activations.FUSIBLE["hard_swish"](x)
+        return FUSIBLE["hard_swish"](x)
 
     def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
         if graph.opset >= 14:
@@ -203,7 +202,7 @@ class Softmax(Unary, layout="NHWC"):
     """Probabilities over the channels. A net needs none at its end: `predict` applies one if it lacks it."""
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
-        return activations.softmax(inputs[0], axis=-1), state
+        return softmax(inputs[0], axis=-1), state
 
     def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
         return graph.over_channels("Softmax", inputs[0])

@@ -14,13 +14,13 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 from timl_jax import _checks
 from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError
-from timl_jax.layers._onnx import OnnxGraph
-from timl_jax.ops.layout import Layout, along, channels_first, channels_last
+from timl_jax.layers._onnx_graph import OnnxGraph
+from timl_jax.ops import Layout, along, channels_first, channels_last
 
 Arrays = dict[str, Any]
 
 # Every class of each type name, the oldest first.
-REGISTRY: dict[str, list[type["Layer"]]] = {}
+REGISTRY: dict[str, list[type[Layer]]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Layer:
     @classmethod
     def type_name(cls) -> str:
         """Give the class's name in saved files. The prefix keeps users' names apart from built-in ones."""
-        return cls.__name__ if cls.__module__.startswith(__package__) else f"user.{cls.__name__}"
+        return cls.__name__ if cls.__module__.startswith("timl_jax.layers.") else f"user.{cls.__name__}"
 
     def shape(self, *shapes: Shape) -> Shape:
         """Give one example's output shape from its input shapes, or raise if they do not fit."""

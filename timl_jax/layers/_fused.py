@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from timl_jax._checks import Shape
-from timl_jax.kernels.pool import Pool
+from timl_jax.kernels import Pool
 from timl_jax.layers._contract import Arrays, Context, Layer
 from timl_jax.layers._normalizing import BatchNorm, Scale, normalize
-from timl_jax.ops.finish import finish
+from timl_jax.ops import finish
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

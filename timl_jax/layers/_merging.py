@@ -12,8 +12,8 @@ from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError
 from timl_jax.layers._arithmetic import broadcast
 from timl_jax.layers._contract import Arrays, Context, Layer, array_axis, checked_axis
-from timl_jax.layers._onnx import OnnxGraph
-from timl_jax.ops.finish import finish
+from timl_jax.layers._onnx_graph import OnnxGraph
+from timl_jax.ops import finish
 
 
 class _Elementwise(Layer):
@@ -36,7 +36,7 @@ class Add(_Elementwise, layout="NHWC"):
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
         return functools.reduce(
-            jnp.add, map(jnp.multiply, self.coefficients, inputs) if self.coefficients else inputs
+            jnp.add, map(jnp.multiply, self.coefficients, inputs, strict=True) if self.coefficients else inputs
         ), state
 
     def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:

@@ -9,9 +9,8 @@ from jaxtyping import Array, PRNGKeyArray
 from timl_jax import _checks
 from timl_jax._checks import Shape
 from timl_jax.layers._contract import Arrays, Context, Layer, Unary, only
-from timl_jax.layers._onnx import OnnxGraph
-from timl_jax.ops import activations
-from timl_jax.ops.dropout import dropout
+from timl_jax.layers._onnx_graph import OnnxGraph
+from timl_jax.ops import dropout, noisy_relu, relu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,8 +19,8 @@ class NoisyRelu(Unary, layout="NHWC"):
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
         if not context.train:
-            return activations.relu(inputs[0]), state
-        return _each_example(activations.noisy_relu, context, inputs[0]), state
+            return relu(inputs[0]), state
+        return _each_example(noisy_relu, context, inputs[0]), state
 
     def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
         return graph.op("Relu", inputs[0])

@@ -14,12 +14,8 @@ from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError
 from timl_jax._windows import MAX_PADDING, Windows
 from timl_jax.layers._contract import Arrays, Context, Layer, Unary, image_size, only, per_channel
-from timl_jax.layers._onnx import OnnxGraph, mean_pool
-from timl_jax.ops.example_norms import group_norm, layer_norm
-from timl_jax.ops.finish import finish, finish_by_batch
-from timl_jax.ops.layout import NHWC
-from timl_jax.ops.lrn import Neighbours, normalized
-from timl_jax.ops.moments import Population
+from timl_jax.layers._onnx_graph import OnnxGraph, mean_pool_node
+from timl_jax.ops import NHWC, Neighbours, Population, finish, finish_by_batch, group_norm, layer_norm, lrn_over
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -174,7 +170,7 @@ class LRN(Layer, layout="NHWC"):
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
         neighbours = Neighbours.of(self.size, self.within_channel, NHWC)
-        return normalized(inputs[0], neighbours, self.alpha, self.beta, self.k), state
+        return lrn_over(inputs[0], neighbours, self.alpha, self.beta, self.k), state
 
     def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
         op, x, shape, size = graph.op, inputs[0], graph.shapes[0], self.size
@@ -187,6 +183,6 @@ class LRN(Layer, layout="NHWC"):
         else:
             planes = (1, shape[0], math.prod(shape[1:]))
             windows, squares = Windows.over(planes[1:], (size, 1), padding=(sides, 0)), graph.reshape(squares, planes)
-        mean = mean_pool(graph, squares, windows, count_padding=True)
+        mean = mean_pool_node(graph, squares, windows, count_padding=True)
         mean = mean if self.within_channel else graph.reshape(mean, shape)
         return op("Mul", x, op("Pow", op("Add", op("Mul", mean, self.alpha), self.k), -self.beta))

@@ -8,12 +8,9 @@ import numpy as np
 from jaxtyping import Array
 
 from timl_jax._checks import Shape
-from timl_jax.kernels import bridge, inference
-from timl_jax.kernels.conv.chain import Chain, Packed
-from timl_jax.kernels.kernel import Target
+from timl_jax.kernels import ConvChain, Launch, PackedKernel, Target, fastest_packed, launcher
 from timl_jax.layers._contract import Arrays, Context, Layer
-from timl_jax.ops.layout import channels_first
-from timl_jax.ops.pooling import pooled
+from timl_jax.ops import channels_first, pooled
 
 
 class Unlinked(Exception):
@@ -23,9 +20,9 @@ class Unlinked(Exception):
 class Launches(NamedTuple):
     """A kernel, and the compiled forms of it and of its weights' transform."""
 
-    packed: Packed
-    run: bridge.Launch
-    transform: bridge.Launch | None
+    packed: PackedKernel
+    run: Launch
+    transform: Launch | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,7 +33,7 @@ class PackedConv(Layer, layout="NHWC"):
     reshaped to fit, and the result to `output`.
     """
 
-    chain: Chain
+    chain: ConvChain
     target: Target
     tile: int
     output: Shape
@@ -63,9 +60,9 @@ class PackedConv(Layer, layout="NHWC"):
 
 
 @functools.lru_cache(maxsize=1024)
-def _launches(chain: Chain, target: Target, tile: int) -> Launches:
-    packed = inference.fastest(chain, target, tile)
-    run, transform = bridge.launcher(packed.kernel), bridge.launcher(packed.transform) if packed.transform else None
+def _launches(chain: ConvChain, target: Target, tile: int) -> Launches:
+    packed = fastest_packed(chain, target, tile)
+    run, transform = launcher(packed.kernel), launcher(packed.transform) if packed.transform else None
     if run is None or (packed.transform and transform is None):
         raise Unlinked
     return Launches(packed, run, transform)

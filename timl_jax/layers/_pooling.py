@@ -6,11 +6,10 @@ from jaxtyping import Array
 
 from timl_jax._checks import IntOrPair, Shape
 from timl_jax._windows import Padding, Windows
-from timl_jax.kernels.pool import Pool
+from timl_jax.kernels import Pool
 from timl_jax.layers._contract import Arrays, Context, Layer, example_shape, image_size, only
-from timl_jax.layers._onnx import OnnxGraph, geometry, mean_pool
-from timl_jax.ops.edges import image_means
-from timl_jax.ops.pooling import pooled
+from timl_jax.layers._onnx_graph import OnnxGraph, geometry, mean_pool_node
+from timl_jax.ops import image_means, pooled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +56,7 @@ class MeanPool(_Pool):
         return Pool("mean", self.windows(shape), self.count_padding)
 
     def to_onnx(self, params: Arrays, state: Arrays, graph: OnnxGraph, *inputs: str) -> str:
-        return mean_pool(graph, inputs[0], self.windows(graph.shapes[0]), self.count_padding)
+        return mean_pool_node(graph, inputs[0], self.windows(graph.shapes[0]), self.count_padding)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

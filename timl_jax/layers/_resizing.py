@@ -14,8 +14,8 @@ from timl_jax._checks import IntOrPair, Pair, Shape
 from timl_jax._errors import ArgumentError
 from timl_jax._windows import MAX_GROWN_SIDE, MAX_PADDING
 from timl_jax.layers._contract import Arrays, Context, Layer, example_shape, image_size, only
-from timl_jax.layers._onnx import OnnxGraph
-from timl_jax.ops.resize import Alignment, Border, Method, Stretch, resize
+from timl_jax.layers._onnx_graph import OnnxGraph
+from timl_jax.ops import Alignment, Border, ResizeMethod, Stretch, resize
 
 _ONNX_ALIGNMENTS = {"centers": "half_pixel", "corners": "align_corners", "origin": "asymmetric"}
 
@@ -47,12 +47,12 @@ class Resize(Layer, layout="NHWC"):
     factor: float | Sequence[float] | None = None
     _: dataclasses.KW_ONLY
     size: IntOrPair | None = None
-    method: Method = "nearest"
+    method: ResizeMethod = "nearest"
     alignment: Alignment | None = None
 
     def stretches(self, *shapes: Shape) -> tuple[Stretch, Stretch]:
         """Describe what it does to the rows and to the columns."""
-        _checks.choice("method", self.method, get_args(Method))
+        _checks.choice("method", self.method, get_args(ResizeMethod))
         _checks.choice("alignment", self.alignment, (None, *get_args(Alignment)))
         out, old = _asked_size(self.size, shapes, self.factor is not None), shapes[0][1:]
         if out is None:

@@ -12,9 +12,8 @@ from timl_jax import _checks
 from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError
 from timl_jax.layers._contract import Arrays, Context, Layer, array_axis, checked_axis, example_shape, only
-from timl_jax.layers._onnx import OnnxGraph
-from timl_jax.ops.layout import channels_first, channels_last
-from timl_jax.ops.taps import take
+from timl_jax.layers._onnx_graph import OnnxGraph
+from timl_jax.ops import channels_first, channels_last, take
 
 
 @dataclasses.dataclass(frozen=True)

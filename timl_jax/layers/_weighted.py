@@ -12,10 +12,8 @@ from timl_jax._errors import ArgumentError
 from timl_jax._windows import Padding, Windows
 from timl_jax.init import Initializer
 from timl_jax.layers._contract import Arrays, Context, Layer, checked_axis, example_shape, image_size, only, per_channel
-from timl_jax.layers._onnx import OnnxGraph, geometry
-from timl_jax.ops.conv.primitive import convolve
-from timl_jax.ops.conv.problem import Problem
-from timl_jax.ops.layout import channels_first, channels_last
+from timl_jax.layers._onnx_graph import OnnxGraph, geometry
+from timl_jax.ops import Problem, channels_first, channels_last, convolve
 
 _HE, _XAVIER, _ZERO = init.he(), init.xavier(), init.constant()
 

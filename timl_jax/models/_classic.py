@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from timl_jax import init
 from timl_jax import layers as L
-from timl_jax.net.net import Net
+from timl_jax.net import Net
 
 _MNIST, _CIFAR = (1, 28, 28), (3, 32, 32)
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from timl_jax import init
 from timl_jax import layers as L
-from timl_jax.interop._torch import IMAGENET_SHAPE
-from timl_jax.net.net import Net
+from timl_jax.interop.internal import IMAGENET_SHAPE
+from timl_jax.net import Net
 
 _conv = functools.partial(L.Conv, weight_init=init.gaussian(0.02))
 _norm = functools.partial(L.LayerNorm, eps=1e-6)

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from timl_jax import init
 from timl_jax import layers as L
-from timl_jax.interop._torch import IMAGENET_SHAPE
-from timl_jax.net.net import Net
+from timl_jax.interop.internal import IMAGENET_SHAPE
+from timl_jax.net import Net
 
-Activation = Callable[..., L.Layer]
+MakeLayer = Callable[..., L.Layer]
 
 
-class _Block(NamedTuple):
+class _Bottleneck(NamedTuple):
     """Widen to `hidden` channels, convolve each, gate them through `squeezed` if that is not 0, and narrow."""
 
     window: int
@@ -19,17 +19,17 @@ class _Block(NamedTuple):
     hidden: int
     filters: int
     squeezed: int
-    activation: Activation = L.HardSwish
+    activation: MakeLayer = L.HardSwish
 
 
 def mobilenet_v3_small(input_shape: Sequence[int] = IMAGENET_SHAPE, num_classes: int = 1000) -> Net:
     """Build MobileNetV3-Small."""
     stages = [
-        [_Block(3, 2, 16, 16, 8, L.Relu)],
-        [_Block(3, 2, 72, 24, 0, L.Relu), _Block(3, 1, 88, 24, 0, L.Relu)],
-        [_Block(5, 2, 96, 40, 24), *[_Block(5, 1, 240, 40, 64)] * 2],
-        [_Block(5, 1, 120, 48, 32), _Block(5, 1, 144, 48, 40)],
-        [_Block(5, 2, 288, 96, 72), *[_Block(5, 1, 576, 96, 144)] * 2],
+        [_Bottleneck(3, 2, 16, 16, 8, L.Relu)],
+        [_Bottleneck(3, 2, 72, 24, 0, L.Relu), _Bottleneck(3, 1, 88, 24, 0, L.Relu)],
+        [_Bottleneck(5, 2, 96, 40, 24), *[_Bottleneck(5, 1, 240, 40, 64)] * 2],
+        [_Bottleneck(5, 1, 120, 48, 32), _Bottleneck(5, 1, 144, 48, 40)],
+        [_Bottleneck(5, 2, 288, 96, 72), *[_Bottleneck(5, 1, 576, 96, 144)] * 2],
     ]
     return _mobilenet(input_shape, num_classes, stages, 1024)
 
@@ -37,29 +37,31 @@ def mobilenet_v3_small(input_shape: Sequence[int] = IMAGENET_SHAPE, num_classes:
 def mobilenet_v3_large(input_shape: Sequence[int] = IMAGENET_SHAPE, num_classes: int = 1000) -> Net:
     """Build MobileNetV3-Large."""
     stages = [
-        [_Block(3, 1, 16, 16, 0, L.Relu)],
-        [_Block(3, 2, 64, 24, 0, L.Relu), _Block(3, 1, 72, 24, 0, L.Relu)],
-        [_Block(5, 2, 72, 40, 24, L.Relu), *[_Block(5, 1, 120, 40, 32, L.Relu)] * 2],
-        [_Block(3, 2, 240, 80, 0), _Block(3, 1, 200, 80, 0), *[_Block(3, 1, 184, 80, 0)] * 2],
-        [_Block(3, 1, 480, 112, 120), _Block(3, 1, 672, 112, 168)],
-        [_Block(5, 2, 672, 160, 168), *[_Block(5, 1, 960, 160, 240)] * 2],
+        [_Bottleneck(3, 1, 16, 16, 0, L.Relu)],
+        [_Bottleneck(3, 2, 64, 24, 0, L.Relu), _Bottleneck(3, 1, 72, 24, 0, L.Relu)],
+        [_Bottleneck(5, 2, 72, 40, 24, L.Relu), *[_Bottleneck(5, 1, 120, 40, 32, L.Relu)] * 2],
+        [_Bottleneck(3, 2, 240, 80, 0), _Bottleneck(3, 1, 200, 80, 0), *[_Bottleneck(3, 1, 184, 80, 0)] * 2],
+        [_Bottleneck(3, 1, 480, 112, 120), _Bottleneck(3, 1, 672, 112, 168)],
+        [_Bottleneck(5, 2, 672, 160, 168), *[_Bottleneck(5, 1, 960, 160, 240)] * 2],
     ]
     return _mobilenet(input_shape, num_classes, stages, 1280)
 
 
 def efficientnet_b0(input_shape: Sequence[int] = IMAGENET_SHAPE, num_classes: int = 1000) -> Net:
     """Build EfficientNet-B0."""
-    stages, channels = [[_Block(3, 1, 32, 16, 8, L.Silu)]], 16
+    stages, channels = [[_Bottleneck(3, 1, 32, 16, 8, L.Silu)]], 16
     plan = [(3, 2, 24, 2), (5, 2, 40, 2), (3, 2, 80, 3), (5, 1, 112, 3), (5, 2, 192, 4), (3, 1, 320, 1)]
     for window, stride, filters, depth in plan:
-        first = _Block(window, stride, 6 * channels, filters, channels // 4, L.Silu)
-        stages.append([first, *[_Block(window, 1, 6 * filters, filters, filters // 4, L.Silu)] * (depth - 1)])
+        first = _Bottleneck(window, stride, 6 * channels, filters, channels // 4, L.Silu)
+        stages.append([first, *[_Bottleneck(window, 1, 6 * filters, filters, filters // 4, L.Silu)] * (depth - 1)])
         channels = filters
     layers = [*_body(stages, L.Silu, (L.Silu, L.Sigmoid)), *_conv_norm("", "conv_head", 2, 1280, activation=L.Silu)]
     return Net(input_shape, [*layers, L.GlobalMeanPool(name="global_pool"), L.Dense(num_classes, name="classifier")])
 
 
-def _mobilenet(input_shape: Sequence[int], num_classes: int, stages: Sequence[Sequence[_Block]], features: int) -> Net:
+def _mobilenet(
+    input_shape: Sequence[int], num_classes: int, stages: Sequence[Sequence[_Bottleneck]], features: int
+) -> Net:
     layers = [
         *_body(stages, L.HardSwish, (L.Relu, L.HardSigmoid)),
         *_conv_norm(f"blocks.{len(stages)}.0.", "conv", 1, stages[-1][-1].hidden, activation=L.HardSwish),
@@ -71,7 +73,7 @@ def _mobilenet(input_shape: Sequence[int], num_classes: int, stages: Sequence[Se
     return Net(input_shape, layers)
 
 
-def _body(stages: Sequence[Sequence[_Block]], activation: Activation, gate: Sequence[Activation]) -> list[L.Layer]:
+def _body(stages: Sequence[Sequence[_Bottleneck]], activation: MakeLayer, gate: Sequence[MakeLayer]) -> list[L.Layer]:
     """Give the stem and the blocks. `gate` is the two activations of each squeeze-and-excite."""
     channels = stages[0][0].hidden
     layers = _conv_norm("", "conv_stem", 1, channels, 3, 2, activation=activation)
@@ -83,7 +85,7 @@ def _body(stages: Sequence[Sequence[_Block]], activation: Activation, gate: Sequ
 
 
 def _inverted_residual(
-    prefix: str, source: str, channels: int, block: _Block, gate: Sequence[Activation]
+    prefix: str, source: str, channels: int, block: _Bottleneck, gate: Sequence[MakeLayer]
 ) -> list[L.Layer]:
     hidden, widens = block.hidden, block.hidden != channels
     layers = _conv_norm(prefix, "conv_pw", 1, hidden, activation=block.activation) if widens else []
@@ -111,7 +113,7 @@ def _conv_norm(
     window: int = 1,
     stride: int = 1,
     groups: int = 1,
-    activation: Activation | None = None,
+    activation: MakeLayer | None = None,
 ) -> list[L.Layer]:
     conv = L.Conv(filters, window, stride=stride, padding=window // 2, groups=groups, bias=False, name=prefix + name)
     layers = [conv, L.BatchNorm(name=f"{prefix}bn{number}")]

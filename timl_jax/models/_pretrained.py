@@ -12,12 +12,12 @@ from timl_jax._display import note
 from timl_jax._errors import ArgumentError, FileError, FormatError, MissingExtraError, MissingFileError
 from timl_jax._extras import require
 from timl_jax._files import PathLike, as_path, reading
-from timl_jax.interop._torch import load_imagenet_weights, preprocessing
-from timl_jax.model.model import Model
+from timl_jax.interop.internal import load_imagenet_weights, preprocessing
+from timl_jax.model import Model
 from timl_jax.models._convnext import convnext_tiny
 from timl_jax.models._mobile import efficientnet_b0, mobilenet_v3_large, mobilenet_v3_small
 from timl_jax.models._resnet import resnet18, resnet50
-from timl_jax.net.net import Net
+from timl_jax.net import Net
 
 _REPOSITORIES: dict[Callable[..., Net], str] = {
     resnet18: "timm/resnet18.a1_in1k",
@@ -98,7 +98,7 @@ def _imagenet_names() -> list[str] | None:
         with reading(path, "a list of classes", ValueError, LookupError):
             labels = json.loads(path.read_bytes())["id2label"]
             return [labels[str(number)] for number in range(1000)]
-    except (FileError, MissingExtraError):
+    except FileError, MissingExtraError:
         note(f"the classes have numbers and no names, which come from huggingface.co/{_NAMES_REPOSITORY}")
         return None
 

@@ -5,9 +5,9 @@ from typing import Any, overload
 
 from timl_jax import layers as L
 from timl_jax._files import PathLike
-from timl_jax.interop._torch import IMAGENET_SHAPE, load_imagenet_weights
-from timl_jax.model.model import Model
-from timl_jax.net.net import Net
+from timl_jax.interop.internal import IMAGENET_SHAPE, load_imagenet_weights
+from timl_jax.model import Model
+from timl_jax.net import Net
 
 
 @overload

@@ -4,27 +4,25 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from timl_jax._checks import is_traced
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 KEEPS_WIDTH: set[Callable[..., Any]] = set()
 _WIDE = frozenset(map(np.dtype, ["int64", "uint64", "float64"]))
 _UNCHANGED = contextlib.nullcontext()
 
 
-def operator(arrays: int = 1, traced: Iterable[str] = ()) -> Callable[[Function], Function]:
+def operator[F: Callable[..., object]](arrays: int = 1, traced: Iterable[str] = ()) -> Callable[[F], F]:
     """Compile a function whose first `arrays` parameters, and those named in `traced`, are arrays.
 
     The other parameters are static options. An option may also be a list, or a traced number.
     """
 
-    def decorate(fn: Function) -> Function:
+    def decorate(fn: F) -> F:
         static = frozenset(list(inspect.signature(fn).parameters)[arrays:]) - frozenset(traced)
         compiled = jax.jit(fn, static_argnames=tuple(static))
 
@@ -33,22 +31,22 @@ def operator(arrays: int = 1, traced: Iterable[str] = ()) -> Callable[[Function]
             try:
                 hash((args[arrays:], *[kwargs[name] for name in kwargs if name in static]))
             except TypeError:
-                positional = freeze(args[arrays:])
-                named = {name: freeze(kwargs[name]) for name in kwargs if name in static}
+                positional = hashable(args[arrays:])
+                named = {name: hashable(kwargs[name]) for name in kwargs if name in static}
                 run = fn if is_traced(*jax.tree.leaves((positional, named))) else compiled
                 return run(*args[:arrays], *positional, **kwargs | named)
             return compiled(*args, **kwargs)
 
-        return cast(Function, call)
+        return cast(F, call)
 
     return decorate
 
 
-def freeze(option: Any) -> Any:
+def hashable(option: Any) -> Any:
     """Turn the lists, concrete arrays and NumPy scalars in an option into tuples of Python values."""
     if isinstance(option, np.ndarray | np.generic | jax.Array) and not is_traced(option):
         option = option.tolist()
-    return tuple(map(freeze, option)) if isinstance(option, list | tuple) else option
+    return tuple(map(hashable, option)) if isinstance(option, list | tuple) else option
 
 
 def is_wide(x: Any) -> bool:
@@ -62,7 +60,7 @@ def width_scope(arguments: Iterable[Any]) -> contextlib.AbstractContextManager[A
     return jax.enable_x64(True) if any(map(is_wide, arguments)) and not is_traced(*arguments) else _UNCHANGED
 
 
-def keeps_width(fn: Function) -> Function:
+def keeps_width[F: Callable[..., object]](fn: F) -> F:
     """Make a function compute concrete 64-bit arrays in 64 bits, whatever JAX's setting."""
 
     @functools.wraps(fn)
@@ -71,4 +69,4 @@ def keeps_width(fn: Function) -> Function:
             return fn(*args, **kwargs)
 
     KEEPS_WIDTH.add(call)
-    return cast(Function, call)
+    return cast(F, call)
