@@ -1,6 +1,4 @@
 import json
-import os
-from pathlib import Path
 
 import jax
 import pytest
@@ -28,13 +26,6 @@ def _forget_compiled_programs():
     """Thousands of live programs would pass the system's limit on memory maps."""
     yield
     jax.clear_caches()
-
-
-@pytest.fixture(scope="session")
-def reference_data():
-    if "TIML_REFERENCE_DATA" not in os.environ:
-        pytest.skip("TIML_REFERENCE_DATA is not set")
-    return Path(os.environ["TIML_REFERENCE_DATA"])
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,6 @@
 import contextlib
+import importlib
+import sys
 
 import chex
 import jax
@@ -19,12 +21,30 @@ def normal(*shape, seed=0, dtype="float32"):
 
 
 def assert_close(actual, expected, tolerance=1e-5):
-    """Compare trees in NumPy, relative to the largest expected magnitude of each array."""
+    """Compare trees in NumPy, relative to the largest expected magnitude of each array.
+
+    Probabilities are also compared value by value, each as closely as that tolerance on its logit allows.
+    """
     for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
         assert got.shape == wanted.shape
         scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale)
+        if _are_probabilities(wanted):
+            spread = 1 - np.log(wanted[wanted > 1e-30].min())
+            np.testing.assert_allclose(got, wanted, rtol=2 * tolerance * spread, atol=1e-30)
+
+
+def _are_probabilities(values):
+    """Tell whether an array may come from a sigmoid, or from a softmax along some axis."""
+    if not (values > 1e-30).any() or not ((values >= 0) & (values <= 1)).all():
+        return False
+    return values.all() or any(np.allclose(values.sum(axis), 1) for axis in range(values.ndim))
+
+
+def onnx_runtime():
+    """Import ONNX Runtime, or skip the test on a Python that it has no build for."""
+    return (pytest.importorskip if sys.version_info >= (3, 15) else importlib.import_module)("onnxruntime")
 
 
 def cpu_mesh(name, axis_type=jax.sharding.AxisType.Explicit):

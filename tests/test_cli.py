@@ -12,7 +12,8 @@ from PIL import Image
 
 import timl_jax as timl
 from tests.helpers import idx_bytes, normal, tiny_net, write_folder
-from tests.interop.test_caffe import HEADER, caffemodel, layer
+from tests.interop.caffe_files import HEADER, caffemodel
+from tests.interop.test_caffe import layer
 from timl_jax import layers as L
 from timl_jax.cli import main
 

@@ -4,13 +4,12 @@ import csv
 import io
 
 import numpy as np
-import onnxruntime
 import pytest
 from PIL import Image
 
 import timl_jax as timl
 from tests import drawn
-from tests.helpers import assert_close, tiny_net, write_folder
+from tests.helpers import assert_close, onnx_runtime, tiny_net, write_folder
 from timl_jax import layers as L
 from timl_jax.cli import main
 
@@ -24,7 +23,7 @@ def exported(cli, path, source):
     cli("convert", path, onnx := path.with_suffix(".onnx"))
     data = timl.data.load(source).train[:8]
     outputs = timl.load(path).predict(data.paths)
-    assert_close(onnxruntime.InferenceSession(onnx).run(None, {"input": data.images.astype("f")}), [outputs], 1e-4)
+    assert_close(onnx_runtime().InferenceSession(onnx).run(None, {"input": data.images.astype("f")}), [outputs], 1e-4)
     return outputs
 
 

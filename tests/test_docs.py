@@ -5,29 +5,19 @@ from pathlib import Path
 
 import jax
 import pytest
-import safetensors.numpy
 
 import timl_jax as timl
-from tests.helpers import write_folder
-from tests.interop.test_caffe import BLOBS, RESIDUAL, caffemodel
-from tests.nets import busy_weights, pytorch_named
+from tests import examples
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```" in page.read_text()]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_example_runs(page, tmp_path, monkeypatch, digits, cli, capfd, request):
-    monkeypatch.chdir(tmp_path)
-    write_folder(tmp_path / "photos", digits.test[:24], ["cat", "dog"] * 5)
-    if page.name == "caffe.md":
-        Path("deploy.prototxt").write_text(RESIDUAL)
-        Path("net.caffemodel").write_bytes(caffemodel(BLOBS))
-    if page.name == "pretrained.md":
-        request.getfixturevalue("reference_data")  # without outside files, nothing is downloaded either
-        safetensors.numpy.save_file(pytorch_named(*busy_weights(timl.models.resnet18())), "model.safetensors")
+def test_every_example_runs(page, cli, capfd, request):
     blocks, names = re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL), {"__name__": __name__}
     assert {language for language, _ in blocks} <= {"python", "sh"}
+    examples.prepare("".join(code for _, code in blocks), request)
     for language, code in blocks:
         if language == "python":
             with jax.numpy_rank_promotion("allow"):

@@ -5,7 +5,6 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from timl_jax._display import printable
 from timl_jax._files import PathLike, as_path, replacing
@@ -14,7 +13,7 @@ _FORMULA = r"'*\s*[=+\-@]"
 _REPORT = re.compile(rb'epoch[,\t]loss|(path|index)\b.*[,\t]"?(probability|prediction|share|output)\b|path$')
 
 
-def csv_text(header: Sequence[str], rows: Iterable[Sequence[Any]], delimiter: str = ",") -> str:
+def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]], delimiter: str = ",") -> str:
     """Give a table as CSV. Text that starts like a formula gets an apostrophe in front.
 
     >>> print(csv_text(["name", "size"], [["=1+1", -2]]), end="")
@@ -26,7 +25,7 @@ def csv_text(header: Sequence[str], rows: Iterable[Sequence[Any]], delimiter: st
     return stream.getvalue()
 
 
-def write_csv(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def write_csv(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Write a table in UTF-8, with tabs if the file is a .tsv."""
     text = csv_text(header, rows, "\t" if as_path(path).suffix.lower() == ".tsv" else ",")
     with replacing(path) as temporary:
@@ -47,7 +46,7 @@ def unescaped(cell: str) -> str:
     return cell[1:] if re.match(f"'{_FORMULA}", cell) else cell
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     if value is None or isinstance(value, int | float):
         return value
     text = printable(str(value))

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 from timl_jax import _checks
 from timl_jax._errors import ArgumentError
@@ -17,14 +18,18 @@ DeviceId = int | str | Device
 
 
 def devices() -> list[Device]:
-    """List this process's devices. An integer `device_id` is a position in this list."""
+    """List this process's devices. An integer `device_id` is a position in this list.
+
+    >>> timl.devices()[0] == timl.device(0)
+    True
+    """
     return list(jax.local_devices())
 
 
 def device(device_id: DeviceId = 0) -> Device:
     """Find a device by its position in `devices()`, or by a name such as `"cpu"` or `"gpu:1"`.
 
-    >>> device("cpu").platform
+    >>> timl.device("cpu").platform
     'cpu'
     """
     if isinstance(device_id, jax.Device):
@@ -50,19 +55,33 @@ def _on_platform(platform: str) -> Sequence[Device]:
 
 
 def put[Tree](tree: Tree, device_id: DeviceId = 0) -> Tree:
-    """Copy every array of a pytree to a device. Freeing or donating the copy leaves the original alive."""
+    """Copy every array of a pytree to a device. Freeing or donating the copy leaves the original alive.
+
+    >>> timl.put({"w": np.ones(2, np.float32)}, "cpu")
+    {'w': Array([1., 1.], dtype=float32)}
+    """
     target = device(device_id)
     return jax.tree.map(lambda leaf: jax.device_put(leaf, target).copy(), tree)
 
 
 def allocate(shape: int | Sequence[int], dtype: DTypeLike = jnp.float32, *, device_id: DeviceId = 0) -> jax.Array:
-    """Make an array of zeros on a device."""
+    """Make an array of zeros on a device.
+
+    >>> timl.allocate(3, jnp.int32, device_id="cpu")
+    Array([0, 0, 0], dtype=int32)
+    """
     sizes = [_checks.integer("shape", size, 0) for size in (shape if isinstance(shape, Sequence) else [shape])]
     return jnp.zeros(sizes, dtype, device=device(device_id))
 
 
-def free(tree: Any) -> None:
-    """Release the device memory of every array in a pytree now. Using one afterwards is an error."""
+def free(tree: PyTree) -> None:
+    """Release the device memory of every array in a pytree now. Using one afterwards is an error.
+
+    >>> x = timl.allocate(3)
+    >>> timl.free(x)
+    >>> x.is_deleted()
+    True
+    """
     for leaf in jax.tree.leaves(tree):
         if isinstance(leaf, jax.Array) and not leaf.is_deleted():
             leaf.delete()

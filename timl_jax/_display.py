@@ -9,9 +9,12 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 # Controls, line breaks, overrides of the text's direction, and the stand-ins for bytes that are not UTF-8.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -52,7 +55,7 @@ class Table:
         return cells if len(cells) <= 500 else [*cells[:500], ["..."] * len(self.header)]
 
 
-def _format(value: Any) -> str:
+def _format(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.4f}"
     return f"{value:,}" if isinstance(value, int) else printable(str(value))
@@ -102,9 +105,10 @@ class _Stderr:
     def flush(self) -> None:
         self._try("flush")
 
-    def _try(self, method: str, *arguments: str) -> Any:
+    def _try(self, method: str, *arguments: str) -> object:
         with contextlib.suppress(OSError, ValueError):
             return sys.stderr and getattr(sys.stderr, method)(*arguments)
+        return None
 
 
 def note(text: str) -> None:
@@ -112,7 +116,7 @@ def note(text: str) -> None:
     print(printable(text), file=_Stderr(), flush=True)
 
 
-def progress_bar(show: bool, **options: Any) -> Any:
+def progress_bar(show: bool, **options: object) -> tqdm:
     """Open a tqdm bar: a widget in a notebook that has ipywidgets, and text on stderr elsewhere."""
     with warnings.catch_warnings(action="ignore"):  # tqdm warns before it falls back to text
         from tqdm.auto import tqdm
@@ -123,7 +127,7 @@ def progress_bar(show: bool, **options: Any) -> Any:
 
 
 @contextlib.contextmanager
-def untimed(bar: Any) -> Iterator[None]:
+def untimed(bar: tqdm) -> Iterator[None]:
     """Keep a block that happens only once out of a bar's rate, and so out of its estimate."""
     started = time.time()
     yield

@@ -23,7 +23,14 @@ def on_the_command_line() -> Iterator[None]:
 
 
 class TimlError(Exception):
-    """The base of every error that a caller's input can cause."""
+    """The base of every error that a caller's input can cause.
+
+    >>> try:
+    ...     timl.max_pool(jnp.ones((1, 4, 4)), 0)
+    ... except timl.TimlError as error:
+    ...     print(error)
+    window must be at least 1, got 0
+    """
 
 
 class ArgumentError(TimlError, ValueError):

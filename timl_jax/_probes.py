@@ -1,9 +1,9 @@
 """Seeded inputs, and short records of what a function gives for them, which are compared to rounding."""
 
 import math
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from timl_jax._checks import Shape
 
@@ -18,7 +18,7 @@ def numbers(shape: Shape, seed: int = 0) -> np.ndarray:
     return np.resize(np.random.RandomState(seed).standard_normal(_PERIOD).astype(np.float32), shape)
 
 
-def fingerprint(*arrays: Any) -> Fingerprint:
+def fingerprint(*arrays: npt.ArrayLike) -> Fingerprint:
     """Give one row an array. A value that is not finite counts as 1."""
     flat = (np.nan_to_num(np.asarray(array, np.float64).ravel(), nan=1, posinf=1, neginf=1) for array in arrays)
     return [[float(values @ numbers(values.shape, seed=1)), math.sqrt(values @ values)] for values in flat]

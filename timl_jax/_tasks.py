@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import numpy as np
 
 from timl_jax import _checks
-from timl_jax._checks import Shape
+from timl_jax._checks import ArraySource, Shape
 
 TaskName = Literal["classification", "multi_label", "segmentation", "regression", "features"]
 CostName = Literal["cross_entropy", "binary_cross_entropy", "mean_square_error"]
@@ -39,12 +39,12 @@ class Task:
         """Whether one class is right, for an image or a pixel, so that there is an accuracy."""
         return self.output == "softmax"
 
-    def are_labels(self, targets: Any, output: Shape) -> bool:
+    def are_labels(self, targets: ArraySource, output: Shape) -> bool:
         """Tell whether a batch of targets holds class numbers, and not one value an output."""
         rank = 1 if self.name == "classification" else len(output)
         return self.picks_one and targets.dtype.kind in "iu" and targets.ndim == rank
 
-    def are_pictures(self, targets: Any, size: Shape) -> bool:
+    def are_pictures(self, targets: ArraySource, size: Shape) -> bool:
         """Tell whether a batch of targets must be cropped and mirrored with its images, which are of this size."""
         if self.name == "classification" or targets.ndim < 3:
             return False
@@ -59,7 +59,7 @@ class Task:
             return True
         return output[0] > 1 and (is_vector(output) if self.name == "classification" else len(output) > 1)
 
-    def fits_shape(self, targets: Any, output: Shape) -> bool:
+    def fits_shape(self, targets: ArraySource, output: Shape) -> bool:
         """Tell whether targets are labels, or have one value an output."""
         if self.are_labels(targets, output) or self.name == "features":
             return True
@@ -67,7 +67,7 @@ class Task:
             return targets.shape[1] == output[0]
         return (targets.shape[1:] or (1,)) in (output, output[:1] if is_vector(output) else output)
 
-    def fits_targets(self, targets: Any, output: Shape) -> bool:
+    def fits_targets(self, targets: ArraySource, output: Shape) -> bool:
         """Tell whether these are targets of this task's kind. The range of labels is checked where they are used."""
         if not self.fits_shape(targets, output):
             return False
@@ -113,7 +113,7 @@ def for_outputs(output: Shape) -> Task:
     return next(task for task in candidates if task.fits_outputs(output))
 
 
-def for_targets(targets: Any, output: Shape, cost: Any = None) -> Task:
+def for_targets(targets: ArraySource, output: Shape, cost: object = None) -> Task:
     """Give the task that was left unsaid, from the targets and the cost. The values of a JAX array play no part."""
     choosing = TASKS["classification" if is_vector(output) and targets.ndim <= 2 else "segmentation"]
     if choosing.are_labels(targets, output):
@@ -130,11 +130,11 @@ def for_targets(targets: Any, output: Shape, cost: Any = None) -> Task:
     return TASKS["regression"]
 
 
-def in_parts(targets: Any) -> Iterator[np.ndarray]:
+def in_parts(targets: ArraySource) -> Iterator[np.ndarray]:
     """Give an array that may be on the disk, a few MB at a time."""
     step = max(2**22 // max(targets[:1].size, 1), 1)
     return (np.asarray(targets[start : start + step]) for start in range(0, len(targets), step))
 
 
-def _sum_to_one(targets: Any) -> bool:
+def _sum_to_one(targets: ArraySource) -> bool:
     return all(np.allclose(part.sum(1, dtype=float), 1, atol=1e-2) for part in in_parts(targets))

@@ -14,7 +14,7 @@ class Timer:
 
     JAX returns from a call before the work is done, so a plain clock times only the dispatch.
 
-    >>> with Timer() as timer:
+    >>> with timl.Timer() as timer:
     ...     y = jax.numpy.ones(3) + 1
     >>> timer.microseconds > 0
     True

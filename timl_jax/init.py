@@ -18,7 +18,11 @@ __all__ = ["Initializer", "constant", "gaussian", "he", "uniform", "xavier"]
 
 @dataclasses.dataclass(frozen=True)
 class Initializer:
-    """One of this module's functions by name, with its arguments."""
+    """One of this module's functions by name, with its arguments.
+
+    >>> timl.init.Initializer("constant", (0.5,)) == timl.init.constant(0.5)
+    True
+    """
 
     kind: str
     arguments: tuple[float, ...] = ()
@@ -62,27 +66,43 @@ def _first(draws: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 def constant(value: float = 0.0) -> Initializer:
     """Fill with one value.
 
-    >>> constant(0.5)(jax.random.key(0), (2,))
+    >>> timl.init.constant(0.5)(jax.random.key(0), (2,))
     Array([0.5, 0.5], dtype=float32)
     """
     return Initializer("constant", (float(value),))
 
 
 def gaussian(std: float = 1.0, *, mean: float = 0.0) -> Initializer:
-    """Draw from a normal distribution."""
+    """Draw from a normal distribution.
+
+    >>> round(timl.init.gaussian(std=3.0)(jax.random.key(0), (100, 100)).std().item())
+    3
+    """
     return Initializer("gaussian", (float(_checks.within("std", std, 0)), float(mean)))
 
 
 def uniform(low: float = 0.0, high: float = 1.0) -> Initializer:
-    """Draw uniformly between `low` and `high`."""
+    """Draw uniformly between `low` and `high`.
+
+    >>> round(timl.init.uniform(2.0, 4.0)(jax.random.key(0), (100, 100)).mean().item())
+    3
+    """
     return Initializer("uniform", (float(low), float(_checks.within("high", high, low))))
 
 
 def xavier() -> Initializer:
-    """Draw uniformly within `±sqrt(3 / fan_in)`, as Caffe does."""
+    """Draw uniformly within `±sqrt(3 / fan_in)`, as Caffe does.
+
+    >>> round(timl.init.xavier()(jax.random.key(0), (1000, 12)).max().item(), 2)
+    0.5
+    """
     return Initializer("xavier")
 
 
 def he() -> Initializer:
-    """Draw from a normal distribution of variance `2 / fan_in`."""
+    """Draw from a normal distribution of variance `2 / fan_in`.
+
+    >>> round(timl.init.he()(jax.random.key(0), (1000, 8)).std().item(), 1)
+    0.5
+    """
     return Initializer("he")

@@ -5,7 +5,7 @@ import functools
 import io
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import ArrayLike
@@ -20,13 +20,20 @@ from timl_jax.train import History
 
 __all__ = ["confusion", "curves", "feature_maps", "filters", "images", "masks", "mistakes"]
 
-Figure = Any  # matplotlib is optional
+if TYPE_CHECKING:
+    import matplotlib.figure
+
+type Figure = matplotlib.figure.Figure  # evaluated lazily, as matplotlib is optional
 
 _CELLS = 256
 
 
 def curves(history: History) -> Figure:
-    """Plot the loss against the epoch, and any accuracy, mean IoU, F1 or mean absolute error."""
+    """Plot the loss against the epoch, and any accuracy, mean IoU, F1 or mean absolute error.
+
+    >>> history = timl.History(loss=[1.2, 0.6, 0.4], accuracy=[0.6, 0.8, 0.9])  # as `fit` returns
+    >>> timl.plot.curves(history).savefig("curves.png")
+    """
     figures = [
         name for name in ("loss", "accuracy", *MEASURES) if vars(history).get(name) or history[f"validation_{name}"]
     ]
@@ -48,6 +55,8 @@ def images(data: Dataset | ArrayLike, predictions: ArrayLike | None = None, *, c
     """Show the first `count` NCHW images, with a `Dataset`'s labels.
 
     `predictions` are classes, or rows of probabilities. A wrong one is red, with the label below it.
+
+    >>> timl.plot.images(timl.data.load("digits").test, count=4).savefig("digits.png")
     """
     total = len(data) if isinstance(data, Dataset) else np.shape(data)[0]
     shown = (data if isinstance(data, Dataset) else Dataset(data, np.zeros(total)))[: _checks.integer("count", count)]
@@ -75,7 +84,13 @@ def images(data: Dataset | ArrayLike, predictions: ArrayLike | None = None, *, c
 
 
 def mistakes(evaluation: Evaluation, data: Dataset, *, count: int = 24) -> Figure:
-    """Show the worst `count` of an evaluation's mistakes, from the `Dataset` that it scored."""
+    """Show the worst `count` of an evaluation's mistakes, from the `Dataset` that it scored.
+
+    >>> net = timl.Net((1, 8, 8), [L.Dense(10)])
+    >>> model = timl.Model(net, *net.init(jax.random.key(0)))
+    >>> data = timl.data.load("digits").test
+    >>> timl.plot.mistakes(model.evaluate(data), data, count=4).savefig("mistakes.png")
+    """
     if not isinstance(evaluation, Evaluation) or not isinstance(data, Dataset) or len(data) != evaluation.count:
         raise ArgumentError("mistakes takes an Evaluation, and then the Dataset that it scored")
     worst = evaluation.mistakes[: _checks.integer("count", count)]
@@ -93,7 +108,7 @@ def mistakes(evaluation: Evaluation, data: Dataset, *, count: int = 24) -> Figur
     return _grid(np.asarray(data.images[rows]), titles, stretch=data.images.dtype != np.uint8, width=1.5)
 
 
-def _short(answer: Any) -> str:
+def _short(answer: object) -> str:
     parts = answer if isinstance(answer, tuple) else [answer]
     text = printable(", ".join(f"{part:.4g}" if isinstance(part, float) else str(part) for part in parts)) or "none"
     return text if len(text) <= 18 else f"{text[:17]}…"
@@ -104,6 +119,10 @@ def masks(data: Dataset, predictions: ArrayLike | None = None, *, count: int = 8
 
     `predictions` are classes, or probabilities, for each pixel, in the data's order of classes, and span their
     images. An ignored pixel is white. For a model that crops, or has another order, use `mistakes`.
+
+    >>> images = timl.data.load("digits").test.images[:2]
+    >>> data = timl.data.Dataset(images, (images[:, 0] > 127).astype(int), ["paper", "ink"])
+    >>> timl.plot.masks(data).savefig("masks.png")
     """
     if not isinstance(data, Dataset) or not data.has_classes or data.labels.ndim != 3:
         raise ArgumentError("masks takes a Dataset that has a label for each pixel")
@@ -139,7 +158,12 @@ def masks(data: Dataset, predictions: ArrayLike | None = None, *, count: int = 8
 
 
 def confusion(evaluation: Evaluation) -> Figure:
-    """Show the confusion matrix, with each row shaded by its own shares. Past 256 classes, neighbours share a cell."""
+    """Show the confusion matrix, with each row shaded by its own shares. Past 256 classes, neighbours share a cell.
+
+    >>> net = timl.Net((1, 8, 8), [L.Dense(10)])
+    >>> model = timl.Model(net, *net.init(jax.random.key(0)))
+    >>> timl.plot.confusion(model.evaluate(timl.data.load("digits").test)).savefig("confusion.png")
+    """
     names, total = evaluation.class_names, len(evaluation.class_names)
     if (
         evaluation.accuracy is not None
@@ -168,7 +192,12 @@ def confusion(evaluation: Evaluation) -> Figure:
 
 
 def filters(model: Model, layer: str | None = None, *, count: int = 32) -> Figure:
-    """Show a convolution's kernels; by default the first one's. Those not over RGB show their first channel."""
+    """Show a convolution's kernels; by default the first one's. Those not over RGB show their first channel.
+
+    >>> net = timl.Net((1, 8, 8), [L.Conv(4, 3), L.Dense(10)])
+    >>> model = timl.Model(net, *net.init(jax.random.key(0)))
+    >>> timl.plot.filters(model, "conv1").savefig("filters.png")
+    """
     params = model.weights[0]
     names = [each.name for each in model.net.layers if np.ndim(params.get(each.name, {}).get("weight")) == 4]
     kernels = np.asarray(params[_chosen(layer, names)]["weight"][:count], np.float32)
@@ -176,7 +205,12 @@ def filters(model: Model, layer: str | None = None, *, count: int = 32) -> Figur
 
 
 def feature_maps(model: Model, image: ArrayLike, layer: str | None = None, *, count: int = 32) -> Figure:
-    """Show a layer's channels for one raw CHW image; by default the first layer's."""
+    """Show a layer's channels for one raw CHW image; by default the first layer's.
+
+    >>> net = timl.Net((1, 8, 8), [L.Conv(4, 3), L.Dense(10)])
+    >>> model = timl.Model(net, *net.init(jax.random.key(0)))
+    >>> timl.plot.feature_maps(model, timl.data.load("digits").test.images[0]).savefig("maps.png")
+    """
     layer = _chosen(layer, [each.name for each in model.net.layers if len(model.net.shapes[each.name]) == 3])
     batch = np.asarray(image)[None]
     model.check_images(batch)
@@ -218,7 +252,7 @@ def _figure(width: float, height: float) -> Figure:
 
 
 @functools.cache
-def _figure_class() -> Any:
+def _figure_class() -> type[Figure]:
     class Shown(require("matplotlib.figure", "demo").Figure):  # type: ignore[misc]
         """A figure that a notebook shows once, and that pyplot does not keep alive."""
 

@@ -1,7 +1,6 @@
 """TIML's vector utilities. Each works along the last axis, and keeps concrete 64-bit input whole."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,11 @@ __all__ = ["apply", "argmax", "argsort", "fill", "max", "multiply", "sort", "sub
 
 @keeps_width
 def fill(x: Real[ArrayLike, "*shape"], value: Real[ArrayLike, ""]) -> Real[Array, "*shape"]:
-    """Make an array like `x` that holds `value` throughout."""
+    """Make an array like `x` that holds `value` throughout.
+
+    >>> timl.vector.fill(jnp.zeros(2), 7)
+    Array([7., 7.], dtype=float32)
+    """
     x = x if isinstance(x, jax.Array) else jnp.asarray(x)
     if x.dtype.kind in "iu" and isinstance(value, int | float):
         limits = jnp.iinfo(x.dtype)
@@ -32,7 +35,11 @@ _fill = jax.jit(jnp.full_like, keep_unused=True)
 @keeps_width
 @operator()
 def total(x: Real[ArrayLike, "*batch n"]) -> Real[Array, "*batch"]:
-    """Sum, in at least 32 bits."""
+    """Sum, in at least 32 bits.
+
+    >>> timl.vector.total(jnp.ones(1000, jnp.bfloat16))
+    Array(1000., dtype=float32)
+    """
     x = _vector(x)
     return (_checks.widened(x) if _checks.is_float(x) else x).sum(-1)
 
@@ -42,7 +49,7 @@ def total(x: Real[ArrayLike, "*batch n"]) -> Real[Array, "*batch"]:
 def argsort(x: Real[ArrayLike, "*batch n"]) -> Int[Array, "*batch n"]:
     """Give the positions from the largest value to the smallest. Ties keep their order, and NaN is last.
 
-    >>> argsort(jnp.array([1.0, jnp.nan, 3.0, 1.0]))
+    >>> timl.vector.argsort(jnp.array([1.0, jnp.nan, 3.0, 1.0]))
     Array([2, 0, 3, 1], dtype=int32)
     """
     return _descending_order(_vector(x))
@@ -51,7 +58,11 @@ def argsort(x: Real[ArrayLike, "*batch n"]) -> Int[Array, "*batch n"]:
 @keeps_width
 @operator()
 def sort(x: Real[ArrayLike, "*batch n"]) -> Real[Array, "*batch n"]:
-    """Sort in the order of `argsort`."""
+    """Sort in the order of `argsort`.
+
+    >>> timl.vector.sort(jnp.array([1.0, jnp.nan, 3.0]))
+    Array([ 3.,  1., nan], dtype=float32)
+    """
     x = _vector(x)
     return jnp.take_along_axis(x, _descending_order(x), -1)
 
@@ -59,14 +70,22 @@ def sort(x: Real[ArrayLike, "*batch n"]) -> Real[Array, "*batch n"]:
 @keeps_width
 @operator()
 def argmax(x: Real[ArrayLike, "*batch n"], *, inc: int = 1) -> Int[Array, "*batch"]:
-    """Give the position in `x[::inc]` of its first maximum, or of its first NaN."""
+    """Give the position in `x[::inc]` of its first maximum, or of its first NaN.
+
+    >>> timl.vector.argmax(jnp.array([1.0, 9.0, 3.0]), inc=2)
+    Array(1, dtype=int32)
+    """
     return _strided(x, inc).argmax(-1).astype(jnp.int32)
 
 
 @keeps_width
 @operator()
 def max(x: Real[ArrayLike, "*batch n"], *, inc: int = 1) -> Real[Array, "*batch"]:
-    """Give the maximum of `x[::inc]`, or NaN if it holds one."""
+    """Give the maximum of `x[::inc]`, or NaN if it holds one.
+
+    >>> timl.vector.max(jnp.array([1.0, 9.0, 3.0]), inc=2)
+    Array(3., dtype=float32)
+    """
     x = _strided(x, inc)
     # `jnp.max` drops NaN on large CPU arrays.
     return jnp.where(jnp.isnan(x).any(-1), jnp.nan, x.max(-1)) if _checks.is_float(x) else x.max(-1)
@@ -75,7 +94,11 @@ def max(x: Real[ArrayLike, "*batch n"], *, inc: int = 1) -> Real[Array, "*batch"
 @keeps_width
 @operator(2)
 def multiply(a: Real[ArrayLike, "*shape"], b: Real[ArrayLike, "*shape"]) -> Real[Array, "*shape"]:
-    """Multiply two arrays of one shape, element by element."""
+    """Multiply two arrays of one shape, element by element.
+
+    >>> timl.vector.multiply(jnp.array([1.0, 2.0]), jnp.array([3.0, 4.0]))
+    Array([3., 8.], dtype=float32)
+    """
     a, b = jnp.asarray(a), jnp.asarray(b)
     _checks.same_shape(a=a, b=b)
     return a * b
@@ -84,7 +107,11 @@ def multiply(a: Real[ArrayLike, "*shape"], b: Real[ArrayLike, "*shape"]) -> Real
 @keeps_width
 @operator(2)
 def subtract(x: Real[ArrayLike, "*shape"], y: Real[ArrayLike, "..."]) -> Real[Array, "*shape"]:
-    """Subtract a number, or an array of the same shape. Unsigned integers become floats, so as not to wrap."""
+    """Subtract a number, or an array of the same shape. Unsigned integers become floats, so as not to wrap.
+
+    >>> timl.vector.subtract(jnp.array([1, 5], jnp.uint8), 2)
+    Array([-1.,  3.], dtype=float32)
+    """
     x, y = jnp.asarray(x), jnp.asarray(y)
     if y.ndim:
         _checks.same_shape(x=x, y=y)
@@ -92,23 +119,23 @@ def subtract(x: Real[ArrayLike, "*shape"], y: Real[ArrayLike, "..."]) -> Real[Ar
 
 
 @keeps_width
-def apply(fn: Callable[[jax.Array], Any], x: Real[ArrayLike, "*shape"]) -> Array:
+def apply(fn: Callable[[jax.Array], ArrayLike], x: Real[ArrayLike, "*shape"]) -> Array:
     """Apply a JAX function of one number to every element.
 
-    >>> apply(lambda v: jax.lax.cond(v > 0, jnp.sqrt, jnp.abs, v), jnp.array([4.0, -3.0]))
+    >>> timl.vector.apply(lambda v: jax.lax.cond(v > 0, jnp.sqrt, jnp.abs, v), jnp.array([4.0, -3.0]))
     Array([2., 3.], dtype=float32)
     """
     return jnp.vectorize(fn)(x)
 
 
-def _vector(x: Any) -> jax.Array:
+def _vector(x: ArrayLike) -> jax.Array:
     x = jnp.asarray(x)
     if x.ndim == 0:
         raise ArgumentError("x must be a vector, got a scalar")
     return x
 
 
-def _strided(x: Any, inc: int) -> jax.Array:
+def _strided(x: ArrayLike, inc: int) -> jax.Array:
     x = _vector(x)
     if x.shape[-1] == 0:
         raise ArgumentError("x is empty, so it has no maximum")

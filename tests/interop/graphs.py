@@ -5,18 +5,17 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx.parser
-import onnxruntime
 
-from tests.helpers import normal
+from tests.helpers import normal, onnx_runtime
 
 ZOO = sorted(Path(onnx.__file__).parent.glob("backend/test/data/light/*.onnx"))
 
 
 def run(path, x):
     """Give a file's outputs by name."""
-    options = onnxruntime.SessionOptions()
+    options = onnx_runtime().SessionOptions()
     options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = onnx_runtime().InferenceSession(path, options, providers=["CPUExecutionProvider"])
     outputs = session.run(None, {session.get_inputs()[0].name: x})
     return {port.name: y for port, y in zip(session.get_outputs(), outputs, strict=True)}
 

@@ -4,12 +4,11 @@ import json
 import jax.numpy as jnp
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 import timl_jax as timl
 from tests import reference
-from tests.helpers import assert_close, refuses, write_folder
+from tests.helpers import assert_close, onnx_runtime, refuses, write_folder
 from tests.interop.graphs import run
 from tests.layers.cases import CASES, X
 from tests.nets import Gate, busy_weights, every_layer
@@ -21,7 +20,7 @@ from timl_jax.interop import export_onnx
 def assert_exports(model, path, batches=(2,)):
     export_onnx(model, path)
     onnx.checker.check_model(path, full_check=True)
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    session = onnx_runtime().InferenceSession(path, providers=["CPUExecutionProvider"])
     for batch in batches:
         pixels = np.random.default_rng(0).integers(0, 256, (batch, *model.raw_shape), np.uint8)
         expected = model.predict(pixels)

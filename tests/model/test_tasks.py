@@ -2,13 +2,12 @@ import dataclasses
 
 import jax
 import numpy as np
-import onnxruntime
 import optax
 import pytest
 
 import timl_jax as timl
 from tests import reference
-from tests.helpers import assert_close, normal, refuses
+from tests.helpers import assert_close, normal, onnx_runtime, refuses
 from timl_jax import layers as L
 from timl_jax.data import Dataset, Transform
 
@@ -56,7 +55,7 @@ def test_the_task_gives_the_cost_the_output_and_the_accuracy(tmp_path, targets, 
     result = model.evaluate(data)
     assert model.task == task and [result.loss, *history.loss] == pytest.approx([loss] * 2, rel=1e-5)
     assert result.accuracy == (None if task in ("multi_label", "regression") else (scores.argmax(1) == LABELS).mean())
-    exported = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(None, {"input": IMAGES})
+    exported = onnx_runtime().InferenceSession(tmp_path / "a.onnx").run(None, {"input": IMAGES})
     assert_close([model.predict(IMAGES), *exported], [outputs] * 2)
 
 

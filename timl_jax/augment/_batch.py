@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from timl_jax._errors import ArgumentError, DTypeError
 from timl_jax._tasks import TASKS, Task
@@ -26,13 +27,13 @@ class Batch(tuple[jax.Array, Any]):
 
     meaning: Meaning
 
-    def __new__(cls, images: jax.Array, targets: Any, meaning: Meaning) -> Batch:
+    def __new__(cls, images: jax.Array, targets: PyTree, meaning: Meaning) -> Batch:
         batch = super().__new__(cls, (images, targets))
         batch.meaning = meaning
         return batch
 
     @classmethod
-    def of(cls, given: Any, meaning: Meaning | None = None) -> Batch:
+    def of(cls, given: PyTree, meaning: Meaning | None = None) -> Batch:
         """Check a pair of images and targets."""
         if not isinstance(given, tuple | list) or len(given) != 2:
             raise DTypeError(f"an augmentation takes and gives a pair (images, targets), got {type(given).__name__}")
@@ -61,11 +62,11 @@ class Batch(tuple[jax.Array, Any]):
             raise ArgumentError(f"targets {targets.shape} look channels-last, so transpose them with (0, 3, 1, 2)")
         return False
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], Meaning]:
+    def tree_flatten(self) -> tuple[tuple[PyTree, ...], Meaning]:
         return tuple(self), self.meaning
 
     @classmethod
-    def tree_unflatten(cls, meaning: Meaning, pair: tuple[Any, Any]) -> Batch:
+    def tree_unflatten(cls, meaning: Meaning, pair: tuple[PyTree, PyTree]) -> Batch:
         return cls(*pair, meaning)
 
 

@@ -3,11 +3,10 @@
 import dataclasses
 import functools
 import sys
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray
+from jaxtyping import PRNGKeyArray, PyTree
 
 from timl_jax._errors import DTypeError
 from timl_jax.augment._batch import Augmentation, Batch, Meaning
@@ -17,7 +16,7 @@ from timl_jax.augment._batch import Augmentation, Batch, Meaning
 class AugmentStep:
     """A built-in augmentation. It is a value, so equal steps share one compilation."""
 
-    def __call__(self, key: PRNGKeyArray, batch: Any) -> Any:
+    def __call__(self, key: PRNGKeyArray, batch: PyTree) -> PyTree:
         """Augment (images, targets), or NCHW images alone, or one CHW image."""
         if not _is_key(key):
             raise DTypeError(f"an augmentation takes one random key and then a batch; got {type(key).__name__} first")
@@ -47,7 +46,7 @@ def _compiled(step: AugmentStep, key: PRNGKeyArray, batch: Batch) -> Batch:
     return step.apply(jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(batch[0]))), batch)
 
 
-def _is_key(key: Any) -> bool:
+def _is_key(key: jax.Array) -> bool:
     if not hasattr(key, "dtype"):
         return False
     return key.ndim == 0 if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key.shape == (2,)
@@ -58,7 +57,7 @@ def uniform_draws(keys: PRNGKeyArray, count: int) -> jax.Array:
     return jax.vmap(lambda key: jax.random.uniform(key, (count,), jnp.float32), out_axes=1)(keys)
 
 
-def augmented(step: Augmentation, key: PRNGKeyArray, images: Any, targets: Any, meaning: Meaning) -> Batch:
+def augmented(step: Augmentation, key: PRNGKeyArray, images: jax.Array, targets: PyTree, meaning: Meaning) -> Batch:
     """Run any function of (key, batch), and check what it gives."""
     return Batch.of(step(key, Batch(images, targets, meaning)), meaning)
 
@@ -87,7 +86,7 @@ class Chain(AugmentStep):
         return batch
 
 
-def checked_step(step: Any) -> Augmentation:
+def checked_step(step: object) -> Augmentation:
     """Refuse what is not a function of (key, batch), such as `flip` in place of `flip()`."""
     if not callable(step):
         raise DTypeError(
@@ -102,8 +101,7 @@ def chain(*steps: Augmentation) -> AugmentStep:
     """Apply steps in order, each with a key of its own. Any function of (key, batch) is a step.
 
     >>> invert = lambda key, batch: (255 - batch[0], batch[1])
-    >>> from timl_jax.augment import flip
-    >>> chain(flip(1.0), invert)(jax.random.key(0), jnp.array([[[0, 55]]]))
+    >>> timl.augment.chain(timl.augment.flip(1.0), invert)(jax.random.key(0), jnp.array([[[0, 55]]]))
     Array([[[200, 255]]], dtype=int32)
     """
     return Chain(tuple(map(checked_step, steps)))

@@ -19,14 +19,19 @@ from timl_jax.ops import along
 def flip(probability: float = 0.5, *, horizontal: bool = True, vertical: bool = False) -> AugmentStep:
     """Mirror each image with some probability. The two directions are drawn apart.
 
-    >>> flip(1.0)(jax.random.key(0), jnp.array([[[1, 2, 3]]]))
+    >>> timl.augment.flip(1.0)(jax.random.key(0), jnp.array([[[1, 2, 3]]]))
     Array([[[3, 2, 1]]], dtype=int32)
     """
     return Flip(float(_checks.within("probability", probability, 0, 1)), bool(horizontal), bool(vertical))
 
 
 def shift(pixels: IntOrPair | None = None) -> AugmentStep:
-    """Move each image by whole pixels: up to `pixels` each way, or (down, across). By default a 16th of each side."""
+    """Move each image by whole pixels: up to `pixels` each way, or (down, across). By default a 16th of each side.
+
+    >>> dot = jnp.zeros((1, 5, 5)).at[0, 2, 2].set(1)
+    >>> timl.augment.shift(1)(jax.random.key(0), dot)[0, 1:4, 1:4].sum().item()
+    1.0
+    """
     return Shift(None if pixels is None else _checks.pair("pixels", pixels, 0))
 
 
@@ -36,12 +41,21 @@ def resized_crop(area: Sequence[float] = (0.5, 1.0), *, ratio: Sequence[float] =
     Args:
         area: the least and the most of the image that it covers.
         ratio: the bounds of its width over its height, relative to the image's. It narrows to what fits.
+
+    >>> images = jnp.arange(32.0).reshape(2, 1, 4, 4)
+    >>> timl.augment.resized_crop(area=(0.25, 0.5))(jax.random.key(0), images).shape
+    (2, 1, 4, 4)
     """
     return ResizedCrop(_checks.interval("area", area, 1e-4, 1), _checks.interval("ratio", ratio, 1e-2, 1e2))
 
 
 def rotate(degrees: float = 15.0) -> AugmentStep:
-    """Turn each image about its centre, bilinearly, by up to `degrees` either way."""
+    """Turn each image about its centre, bilinearly, by up to `degrees` either way.
+
+    >>> images = jnp.arange(32.0).reshape(2, 1, 4, 4)
+    >>> timl.augment.rotate(30)(jax.random.key(0), images).shape
+    (2, 1, 4, 4)
+    """
     return Rotate(float(_checks.within("degrees", degrees, 0, 180)))
 
 

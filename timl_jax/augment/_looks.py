@@ -22,13 +22,21 @@ def color(brightness: float = 0.2, *, contrast: float = 0.2, saturation: float =
         contrast: the same for each pixel's distance from the image's mean.
         saturation: the same for its distance from its own grey, the mean of three channels. Others keep theirs.
         hue: the largest turn of three channels about grey, as a share of a circle, up to 0.5.
+
+    >>> grey = jnp.full((1, 3, 2, 2), 100, jnp.uint8)
+    >>> 80 <= timl.augment.color(brightness=0.2)(jax.random.key(0), grey).max().item() <= 120
+    True
     """
     amounts = {"brightness": brightness, "contrast": contrast, "saturation": saturation, "hue": hue}
     return Color(*(float(_checks.within(name, x, 0, 0.5 if name == "hue" else 1)) for name, x in amounts.items()))
 
 
 def erase(probability: float = 0.25, *, area: Sequence[float] = (0.02, 0.25)) -> AugmentStep:
-    """With some probability, fill a rectangle with the image's mean colour. `area` bounds its share of the image."""
+    """With some probability, fill a rectangle with the image's mean colour. `area` bounds its share of the image.
+
+    >>> timl.augment.erase(1.0, area=(1, 1))(jax.random.key(0), jnp.array([[[0.0, 4.0], [4.0, 0.0]]])).ravel()
+    Array([2., 2., 2., 2.], dtype=float32)
+    """
     return Erase(float(_checks.within("probability", probability, 0, 1)), _checks.interval("area", area, 1e-4, 1))
 
 

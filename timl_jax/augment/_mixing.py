@@ -20,7 +20,8 @@ def mixup(alpha: float = 0.2, *, num_classes: int | None = None) -> AugmentStep:
     The two shares are drawn from Beta(alpha, alpha), and an image keeps the larger. Outside `fit` and
     `make_train_step`, integer labels need `num_classes`.
 
-    >>> images, targets = mixup(num_classes=2)(jax.random.key(0), (jnp.ones((4, 1, 8, 8)), jnp.array([0, 1, 1, 0])))
+    >>> batch = jnp.ones((4, 1, 8, 8)), jnp.array([0, 1, 1, 0])
+    >>> images, targets = timl.augment.mixup(num_classes=2)(jax.random.key(0), batch)
     >>> targets.shape
     (4, 2)
     """
@@ -31,6 +32,11 @@ def cutmix(alpha: float = 1.0, *, num_classes: int | None = None) -> AugmentStep
     """Paste a rectangle of another image into each. Masks are pasted too, and other targets are blended by its area.
 
     Its share of the image, and `num_classes`, are as for `mixup`.
+
+    >>> images = jnp.arange(32.0).reshape(2, 1, 4, 4)
+    >>> images, targets = timl.augment.cutmix(num_classes=3)(jax.random.key(0), (images, jnp.array([0, 2])))
+    >>> targets.shape
+    (2, 3)
     """
     return dataclasses.replace(mixup(alpha, num_classes=num_classes), pastes=True)  # type: ignore[call-arg]
 

@@ -7,7 +7,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 
@@ -72,7 +72,7 @@ def _print(text: str) -> None:
         print(safe.encode(encoding, "backslashreplace").decode(encoding), end="\n" * bool(text), flush=True)
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     """Replace NaN and infinity, which JSON lacks, by null."""
     if isinstance(value, dict):
         return {key: _finite(each) for key, each in value.items()}

@@ -1,7 +1,8 @@
 """The commands' arguments."""
 
 import argparse
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import NoReturn
 
 from timl_jax import models
 from timl_jax._display import printable
@@ -10,6 +11,7 @@ from timl_jax.cli import _train
 from timl_jax.cli._commands import devices_command, eval_command, summary_command
 from timl_jax.cli._convert import convert_command
 from timl_jax.cli._predict import predict_command
+from timl_jax.cli._reports import Report
 from timl_jax.cli._train import train_command
 from timl_jax.data.internal import DATASET_NAMES, TABLE_TASKS
 
@@ -38,7 +40,7 @@ def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="timl", description="Train, evaluate and export convolutional networks.")
     commands = top.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: Any, summary: str) -> Any:
+    def command(name: str, run: Callable[[argparse.Namespace], Report], summary: str) -> Callable[..., argparse.Action]:
         added = commands.add_parser(name, help=summary, description=summary)
         added.set_defaults(run=run)
         added.add_argument("--json", action="store_true", help="print one JSON object")

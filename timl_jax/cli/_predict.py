@@ -24,7 +24,7 @@ class _Answer(NamedTuple):
 
     fields: dict[str, Any]
     cells: Sequence[str]
-    columns: Sequence[tuple[str, Any]]
+    columns: Sequence[tuple[str, object]]
 
 
 def predict_command(arguments: Namespace) -> Report:

@@ -33,12 +33,12 @@ def worst(result: Evaluation) -> list[dict[str, Any]]:
     return [dataclasses.asdict(each) | {"path": each.path and str(each.path)} for each in result.mistakes[:_WORST]]
 
 
-def examples(result: Evaluation) -> tuple[list[str], Iterable[list[Any]]]:
+def examples(result: Evaluation) -> tuple[list[str], Iterable[list[object]]]:
     """Give a header, and a row for each example: its file or its number, its label, the model's, and its loss."""
     several = result.task == "regression" and result.labels is not None and len(result.class_names) > 1
     answers = [f"{kind} {name}" for kind in ("label", "prediction") for name in result.class_names]
 
-    def cells(answer: Any) -> list[Any]:
+    def cells(answer: Any) -> list[object]:
         if several:
             return list(answer)
         return [";".join(answer) if isinstance(answer, tuple) else answer]
@@ -64,7 +64,7 @@ def check_csv(arguments: Namespace, option: str = "csv") -> None:
             raise ArgumentError(f"--{option} and the data are the same file, {path}; give each its own")
 
 
-def with_csv(arguments: Namespace, result: Report, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Report:
+def with_csv(arguments: Namespace, result: Report, header: Sequence[str], rows: Iterable[Sequence[object]]) -> Report:
     """Write the file that --csv names, or print the table in place of the text."""
     if arguments.csv == "-":
         return result[0], csv_text(header, rows).removesuffix("\n")

@@ -19,6 +19,10 @@ def read_array(source: PathLike | BinaryIO, shape: int | Sequence[int], dtype: D
     """Read an array from the start of a file, or from an open file's position. A short read is an error.
 
     A dtype such as `">i4"` gives the file's byte order; the result is in the machine's.
+
+    >>> count = timl.data.write_array("values.bin", np.array([1, 2], ">i4"))
+    >>> timl.data.read_array("values.bin", count, ">i4")
+    array([1, 2], dtype=int32)
     """
     sizes = [_checks.integer("shape", size, 0) for size in (shape if isinstance(shape, Sequence) else [shape])]
     dtype = as_array("dtype", np.empty(0, dtype)).dtype
@@ -31,7 +35,11 @@ def read_array(source: PathLike | BinaryIO, shape: int | Sequence[int], dtype: D
 
 
 def write_array(target: PathLike | BinaryIO, array: ArrayLike) -> int:
-    """Write an array's bytes in row-major order, and return its number of elements. A path is replaced whole."""
+    """Write an array's bytes in row-major order, and return its number of elements. A path is replaced whole.
+
+    >>> timl.data.write_array("values.bin", np.zeros((2, 3), np.float32))
+    6
+    """
     values = np.ascontiguousarray(as_array("array", array)).reshape(-1)
     if isinstance(target, str | os.PathLike):
         with replacing(target) as temporary:
@@ -44,7 +52,7 @@ def write_array(target: PathLike | BinaryIO, array: ArrayLike) -> int:
 def swap_bytes(x: Any) -> Any:
     """Reverse the bytes of each element. A Python integer counts as uint32. JAX arrays work under `jit`.
 
-    >>> hex(swap_bytes(0x01020304))
+    >>> hex(timl.data.swap_bytes(0x01020304))
     '0x4030201'
     """
     if isinstance(x, jax.Array):

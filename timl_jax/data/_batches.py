@@ -1,13 +1,16 @@
 """Data that comes as a `Dataset`, or as anything that gives (images, labels) batches."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy.typing as npt
 
 from timl_jax._errors import ArgumentError, DTypeError
 from timl_jax.data._dataset import Dataset, Splits
 
+RawBatch = Sequence[npt.ArrayLike]  # (images, labels)
 
-def as_batches(name: str, data: Any) -> Iterator[Dataset]:
+
+def as_batches(name: str, data: object) -> Iterator[Dataset]:
     """Give a `Dataset` whole, or each batch of an iterable as one. There is at least one."""
     if isinstance(data, Dataset):
         yield data

@@ -58,12 +58,20 @@ _NAMES = {name for each in (_CIFAR10, *_CIFAR100.values()) for name in (each.nam
 
 
 def read_cifar10(path: PathLike) -> Splits:
-    """Read CIFAR-10 from the folder or the archive of either release. Pickles cannot run code here."""
+    """Read CIFAR-10 from the folder or the archive of either release. Pickles cannot run code here.
+
+    >>> timl.data.read_cifar10("cifar-10-batches-bin").test.image_shape
+    (3, 32, 32)
+    """
     return _read(path, dict(_members(path)), _CIFAR10)
 
 
 def read_cifar100(path: PathLike, *, labels: LabelSet = "fine") -> Splits:
-    """Read CIFAR-100 like `read_cifar10`, with its 100 fine classes or its 20 coarse ones."""
+    """Read CIFAR-100 like `read_cifar10`, with its 100 fine classes or its 20 coarse ones.
+
+    >>> timl.data.read_cifar100("cifar-100-binary", labels="coarse").test.image_shape
+    (3, 32, 32)
+    """
     _checks.choice("labels", labels, _CIFAR100)
     return _read(path, dict(_members(path)), _CIFAR100[labels])
 

@@ -93,7 +93,7 @@ def confirm_order(names: Sequence[str], outputs: int, labels: np.ndarray, predic
         if own[place] not in paired and answers[place] not in taken:
             paired.add(own[place])
             taken.add(answers[place])
-            right += counts[place]
+            right += int(counts[place])
     gain, total = right - np.count_nonzero(labels == predictions), len(labels)
     if gain > 0.1 * total + (0 if right >= 0.8 * total else 2 * math.sqrt(total)):
         raise _uncertain(names, outputs)

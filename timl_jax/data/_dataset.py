@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from timl_jax import _checks, _tasks
+from timl_jax._checks import ArraySource
 from timl_jax._display import dimensions, listing, note
 from timl_jax._errors import ArgumentError, DTypeError
 from timl_jax._files import as_path
@@ -20,8 +22,8 @@ from timl_jax.data._digests import image_digests
 class Rows:
     """Some rows of a memory-mapped array, which stay on the disk until they are indexed."""
 
-    def __init__(self, source: Any, rows: np.ndarray) -> None:
-        self.source: Any = source.source if isinstance(source, Rows) else source
+    def __init__(self, source: ArraySource, rows: np.ndarray) -> None:
+        self.source: ArraySource = source.source if isinstance(source, Rows) else source
         self.rows: np.ndarray = source.rows[rows] if isinstance(source, Rows) else rows
         self.shape, self.dtype, self.ndim = (len(rows), *source.shape[1:]), source.dtype, source.ndim
 
@@ -33,11 +35,11 @@ class Rows:
         rows = self.rows[first]
         return np.asarray(self.source[rows])[(*[slice(None)] * np.ndim(rows), *rest)]
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
 
 
-def on_disk(array: Any) -> bool:
+def on_disk(array: object) -> bool:
     """Tell whether an array is memory-mapped."""
     return isinstance(array, np.memmap | Rows)
 
@@ -65,7 +67,7 @@ class Dataset:
         paths: each example's file, or None.
         ignore_label: a label that marks examples or pixels as unlabelled, or None.
 
-    >>> Dataset(np.zeros((4, 8, 8), np.uint8), [0, 1, 1, 0], ["no", "yes"])
+    >>> timl.data.Dataset(np.zeros((4, 8, 8), np.uint8), [0, 1, 1, 0], ["no", "yes"])
     Dataset(4 images of 1x8x8 uint8, 2 classes: 'no', 'yes')
     """
 
@@ -166,7 +168,7 @@ class Dataset:
         labels = np.asarray(self.labels)
         if self.has_classes:
             named = (labels >= 0) & (labels < len(places)) & (labels != self.ignore_label)
-            ordered = np.where(named, np.array(places, np.int32).take(labels, mode="clip"), labels)
+            ordered: np.ndarray = np.where(named, np.array(places, np.int32).take(labels, mode="clip"), labels)
         elif self._has_columns and len(places) == len(class_names):
             ordered = labels[:, np.argsort(places)]
         elif self._has_columns and self.task == "multi_label":
@@ -196,7 +198,9 @@ def described(task: TaskName | None, names: Sequence[str]) -> str:
     return f"of {listing(names)}" if task == "regression" else f"{len(names)} classes: {listing(names)}"
 
 
-def held_out_rows(data: Dataset, fraction: float, seed: int, digests: np.ndarray, barred: Any = False) -> np.ndarray:
+def held_out_rows(
+    data: Dataset, fraction: float, seed: int, digests: np.ndarray, barred: np.ndarray | bool = False
+) -> np.ndarray:
     """Mark the examples to hold out. Those of one digest go together, and those that are `barred` never go."""
     _checks.within("fraction", fraction, 0, 1)
     strata = np.asarray(data.labels) if data.has_classes and data.labels.ndim == 1 else np.zeros(len(data))
@@ -218,7 +222,12 @@ def held_out_rows(data: Dataset, fraction: float, seed: int, digests: np.ndarray
 
 
 class Splits(NamedTuple):
-    """The parts of a data set. One that the source lacks is None."""
+    """The parts of a data set. One that the source lacks is None.
+
+    >>> train, validation, test = timl.data.load("digits")
+    >>> len(train), validation, len(test)
+    (1438, None, 359)
+    """
 
     train: Dataset | None = None
     validation: Dataset | None = None

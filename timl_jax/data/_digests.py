@@ -2,12 +2,13 @@
 
 import hashlib
 import math
-from typing import Any
 
 import numpy as np
 
+from timl_jax._checks import ArraySource
 
-def image_digests(images: Any, *, of_files_only: bool = False) -> np.ndarray:
+
+def image_digests(images: ArraySource, *, of_files_only: bool = False) -> np.ndarray:
     """Give 64 bits for each image. An 8-bit picture has the same ones as floats, in 0..1, or widened to 16 bits.
 
     `of_files_only` skips images of floats that no 8-bit file gives, such as standardised ones.

@@ -36,6 +36,9 @@ def read_image_folder(
         cache: a folder in which to keep the decoded images. They are then memory-mapped, and decoded again
             only when a file changes.
         progress: whether to show a bar if reading takes over a second.
+
+    >>> timl.data.read_image_folder("photos", size=32).train.class_names
+    ('cat', 'dog')
     """
     _checks.choice("classes", classes, (None, "outer", "inner", "both"))
     decoder = Decoder(as_path(folder), size, channels, depth, cache, progress)

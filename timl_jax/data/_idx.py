@@ -29,7 +29,11 @@ _EMNIST = {
 
 
 def read_idx(path: PathLike) -> np.ndarray:
-    """Read an IDX file of any element type and rank, gzipped or not."""
+    """Read an IDX file of any element type and rank, gzipped or not.
+
+    >>> timl.data.read_idx("mnist/t10k-images-idx3-ubyte").shape[1:]
+    (28, 28)
+    """
     with unzipped(path, "an IDX file") as (stream, available):
         magic = stream.read(4)
         if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _DTYPES or magic[3] > 32:
@@ -51,6 +55,9 @@ def read_mnist(folder: PathLike) -> Splits:
 
     Label files have "label" in their names, and "train", "valid", "test" or "t10k" gives the split.
     EMNIST and QMNIST are known by their files' names, and come out upright with classes that count from 0.
+
+    >>> timl.data.read_mnist("mnist").test.image_shape
+    (1, 28, 28)
     """
     root = as_path(folder)
     # A file is often there twice: zipped and unzipped, or under both spellings.

@@ -7,7 +7,7 @@ import shutil
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -21,7 +21,7 @@ Allocate = Callable[[Shape, np.dtype], np.ndarray]
 
 
 def cached(
-    cache: PathLike, request: Any, paths: Sequence[Path], decode: Callable[[Allocate], np.ndarray]
+    cache: PathLike, request: object, paths: Sequence[Path], decode: Callable[[Allocate], np.ndarray]
 ) -> np.ndarray:
     """Map the array kept for `request`. If any of `paths` has changed, `decode` them into a new one first."""
     folder, prefix = as_path(cache), f"timl-{_digest(request)}"
@@ -56,5 +56,5 @@ def _version(path: Path) -> tuple[str, int, int, int] | None:
     return "/".join(path.parts[-2:]), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _digest(value: Any) -> str:
+def _digest(value: object) -> str:
     return hashlib.blake2b(ascii(value).encode(), digest_size=8).hexdigest()

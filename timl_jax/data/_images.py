@@ -57,7 +57,11 @@ def is_source(value: object) -> bool:
 
 
 def list_images(folder: PathLike, *, recursive: bool = False) -> list[Path]:
-    """List a folder's image files, sorted, without hidden files and what operating systems leave behind."""
+    """List a folder's image files, sorted, without hidden files and what operating systems leave behind.
+
+    >>> {path.suffix for path in timl.data.list_images("photos/cat")}
+    {'.png'}
+    """
     return list(filter(is_image, files_under(as_path(folder), 32 if recursive else 0)))
 
 
@@ -77,6 +81,9 @@ def read_image(
         channels: 1 for grey or 3 for RGB. By default, whichever the file is.
         depth: 8 for uint8 or 16 for uint16, with white kept white. By default the file's own values, as uint8 or
             uint16, or as float32 if they are floats, signed or of 32 bits.
+
+    >>> timl.data.read_image(timl.data.list_images("photos/cat")[0], size=(24, 32), channels=3).shape
+    (3, 24, 32)
     """
     check_channels(channels)
     _checks.choice("depth", depth, (None, 8, 16))

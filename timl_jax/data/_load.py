@@ -41,7 +41,7 @@ def load(
     where a folder has the same name, so write that folder as "./mnist". The options are those of
     `read_image_folder`; IDX and CIFAR files stay as they are. `read_table` has more.
 
-    >>> load("digits").test
+    >>> timl.data.load("digits").test
     Dataset(359 images of 1x8x8 uint8, 10 classes: '0', '1', '2', '3', '4', '5', '6', '7', '8', '9')
     """
     if isinstance(name_or_path, str) and name_or_path in DATASET_NAMES:

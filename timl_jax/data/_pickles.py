@@ -6,11 +6,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from timl_jax._checks import Shape
+
 
 class _DType:
     """Stands in for `numpy.dtype`, whose own unpickling trusts its input."""
 
-    def __init__(self, code: str | bytes, *flags: Any) -> None:
+    def __init__(self, code: str | bytes, *flags: object) -> None:
         self.dtype = np.dtype(_text(code))
         if self.dtype.kind not in "iuf":
             raise pickle.UnpicklingError(f"it holds an array of {self.dtype}")
@@ -22,7 +24,7 @@ class _DType:
 class _Array:
     """Stands in for `numpy.ndarray`, and views the pickle's own bytes."""
 
-    def __init__(self, *placeholder: Any) -> None:
+    def __init__(self, *placeholder: object) -> None:
         self.values = np.empty(0)
 
     def __setstate__(self, state: Any) -> None:
@@ -30,7 +32,7 @@ class _Array:
         self.values = _from_buffer(data, dtype, shape, "F" if fortran else "C")
 
 
-def _from_buffer(data: bytes, dtype: _DType, shape: Any, order: Any) -> np.ndarray:
+def _from_buffer(data: bytes, dtype: _DType, shape: Shape, order: Any) -> np.ndarray:
     return np.frombuffer(data, dtype.dtype).reshape(shape, order=order)
 
 
@@ -54,7 +56,7 @@ class _Unpickler(pickle._Unpickler):
         pickle.BYTEARRAY8[0]: pickle._Unpickler.dispatch[pickle.BINBYTES8[0]]
     }
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         key = module.replace("._core", ".core"), name
         if key not in _ALLOWED:
             raise pickle.UnpicklingError(f"it refers to {module}.{name}, and only arrays and containers are read")

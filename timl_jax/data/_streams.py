@@ -2,12 +2,12 @@
 
 import contextlib
 import gzip
+import io
 import math
 import os
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ _DEFLATE_RATIO = 1032  # no gzip stream expands more
 
 
 @contextlib.contextmanager
-def unzipped(path: PathLike, what: str, *corruption: type[BaseException]) -> Iterator[tuple[Any, int]]:
+def unzipped(path: PathLike, what: str, *corruption: type[BaseException]) -> Iterator[tuple[io.BufferedIOBase, int]]:
     """Open a file that may be gzipped, whatever its name. Gives the stream and the most bytes it can hold."""
     with reading(path, what, EOFError, zlib.error, *corruption) as resolved, resolved.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
@@ -30,7 +30,9 @@ def unzipped(path: PathLike, what: str, *corruption: type[BaseException]) -> Ite
             yield file, size
 
 
-def read_exactly(stream: Any, shape: Sequence[int], dtype: np.dtype, available: int, name: Any) -> np.ndarray:
+def read_exactly(
+    stream: io.BufferedIOBase, shape: Sequence[int], dtype: np.dtype, available: int, name: object
+) -> np.ndarray:
     """Read a whole array from a stream that holds at most `available` bytes."""
     wanted = math.prod(shape) * dtype.itemsize
     if wanted > available:

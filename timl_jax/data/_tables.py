@@ -76,6 +76,9 @@ def read_table(
             the others.
         task: "classification", "multi_label" or "regression". It is needed where the labels fit two of those.
         encoding: that of a file which is not Unicode, such as "cp1252".
+
+    >>> timl.data.read_table("weights.csv", images="photos", file="file", label="grams").train.task
+    'regression'
     """
     _checks.choice("a table's task", task, (None, *TABLE_TASKS))
     decoder = Decoder(path := as_path(path), size, channels, depth, cache, progress)

@@ -152,9 +152,9 @@ def _numbers(sheet: Sheet, column: Column) -> np.ndarray:
     # A point is a decimal one, unless the table is from where commas are.
     if len(differ) and (sheet.delimiter == ";" or "," in cells[differ[0]]):
         cause = f"cannot tell whether the mark in {cells[differ[0]]!r} is for decimals or for thousands"
-        raise sheet.error(differ[0], f"{cause}; write the numbers without thousands marks, or with four decimals")
+        raise sheet.error(int(differ[0]), f"{cause}; write the numbers without thousands marks, or with four decimals")
     if len(huge := np.flatnonzero(np.abs(values) > np.finfo(np.float32).max)):
-        raise sheet.error(huge[0], f"{cells[huge[0]]} is too large for float32")
+        raise sheet.error(int(huge[0]), f"{cells[huge[0]]} is too large for float32")
     return values
 
 
@@ -167,7 +167,7 @@ def _flags(sheet: Sheet, columns: Sequence[Column], task: TaskName | None) -> Ta
     flags = np.array([[FLAGS[cell.casefold()] for cell in column.cells] for column in columns], np.uint8).T
     names, others = [column.heading for column in columns], np.flatnonzero(flags.sum(1) != 1)
     if task == "classification" and len(others):
-        raise sheet.error(others[0], f"it has {flags[others[0]].sum()} classes, and classification takes one")
+        raise sheet.error(int(others[0]), f"it has {flags[others[0]].sum()} classes, and classification takes one")
     if task == "multi_label" or len(others):
         return Targets("multi_label", flags, names)
     return Targets("classification", flags.argmax(1).astype(np.int32), names)

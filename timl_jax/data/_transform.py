@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
+import numpy.typing as npt
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree, Real
 
 from timl_jax import _checks, _tasks
 from timl_jax._checks import IntOrPair, Pair
@@ -40,7 +41,7 @@ class Transform:
         pixel_range: the lowest and the highest raw value in training, unless that was on 8-bit images. A model refuses
             input that plainly fits neither this nor `pixel_max`. Both leave the result, and so equality, unchanged.
 
-    >>> Transform(mean=10, scale=0.5, mirror="always")(np.array([[[0, 20]]], np.uint8))
+    >>> timl.data.Transform(mean=10, scale=0.5, mirror="always")(np.array([[[0, 20]]], np.uint8))
     Array([[[ 5., -5.]]], dtype=float32)
     """
 
@@ -82,8 +83,8 @@ class Transform:
         return _apply(self, None, images, None, key)[0]
 
     def with_targets(
-        self, images: ArrayLike, targets: Any, *, key: PRNGKeyArray | None = None, task: TaskName | None = None
-    ) -> tuple[Array, Any]:
+        self, images: ArrayLike, targets: PyTree, *, key: PRNGKeyArray | None = None, task: TaskName | None = None
+    ) -> tuple[Array, PyTree]:
         """Transform a batch. Masks, and other targets of the images' size, are cropped and mirrored alike."""
         return _apply(self, _tasks.named(task or "features"), images, targets, key)
 
@@ -127,7 +128,7 @@ class Transform:
         return {field.name: hashable(getattr(self, field.name)) for field in dataclasses.fields(self)}
 
     @functools.cached_property
-    def _key(self) -> tuple[Any, ...]:
+    def _key(self) -> tuple[Hashable, ...]:
         values = (getattr(self, field.name) for field in dataclasses.fields(self) if field.compare)
         return tuple((v.shape, v.tobytes()) if isinstance(v, np.ndarray) else v for v in values)
 
@@ -138,7 +139,7 @@ class Transform:
         return hash(self._key)
 
     def __repr__(self) -> str:
-        def show(value: Any) -> str:
+        def show(value: object) -> str:
             if isinstance(value, tuple) and value is self.pixel_range:
                 return f"({value[0]:.4g}, {value[1]:.4g})"
             if not isinstance(value, np.ndarray):
@@ -157,7 +158,7 @@ def _bounds(value: Any) -> tuple[float, float]:
     return bounds[0].item(), bounds[1].item()
 
 
-def _constant(name: str, value: Any, ranks: tuple[int, ...]) -> np.ndarray | None:
+def _constant(name: str, value: npt.ArrayLike | None, ranks: tuple[int, ...]) -> np.ndarray | None:
     if value is None:
         return None
     array = np.array(value, np.float32)
@@ -170,7 +171,9 @@ def _constant(name: str, value: Any, ranks: tuple[int, ...]) -> np.ndarray | Non
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _apply(transform: Transform, task: Any, images: Any, targets: Any, key: Any) -> tuple[jax.Array, Any]:
+def _apply(
+    transform: Transform, task: _tasks.Task, images: jax.Array, targets: PyTree, key: jax.Array | None
+) -> tuple[jax.Array, PyTree]:
     x = _checks.widened(images)
     if x.ndim == 3 and targets is None:
         return _apply(transform, None, jnp.asarray(images)[None], None, key)[0][0], None
@@ -208,7 +211,7 @@ def _only_standardizes(transform: Transform, images: jax.Array) -> bool:
     return as_they_are and by_channel and images.dtype in ("uint8", "float32") and is_whole(jax.typeof(images))
 
 
-def _per_pixel(name: str, value: np.ndarray | None, default: int, x: jax.Array) -> Any:
+def _per_pixel(name: str, value: np.ndarray | None, default: int, x: jax.Array) -> ArrayLike:
     if value is None or value.ndim == 0:
         return default if value is None else value
     if value.shape != x.shape[1 : 1 + value.ndim]:
@@ -221,13 +224,13 @@ def source_pixels(start: Any, count: int, size: int) -> Any:
     return size - 1 - abs(size - 1 - abs(start + np.arange(count)))
 
 
-def _cutter(transform: Transform, shape: _checks.Shape, key: Any) -> Any:
+def _cutter(transform: Transform, shape: _checks.Shape, key: jax.Array | None) -> Callable[[jax.Array], jax.Array]:
     """Make the choices for a batch, and return the function that crops and mirrors by them."""
     size = shape[2], shape[3]
     start, room = transform.offsets(size)
     out = _checks.pair("crop_size", transform.crop_size or size)
 
-    def cut(x: jax.Array, top: Any, left: Any, mirror: Any) -> jax.Array:
+    def cut(x: jax.Array, top: ArrayLike, left: ArrayLike, mirror: ArrayLike) -> jax.Array:
         rows, cols = source_pixels(top, out[0], size[0]), source_pixels(left, out[1], size[1])
         return x.take(rows, -2, mode="clip").take(jnp.where(mirror, cols[::-1], cols), -1, mode="clip")
 

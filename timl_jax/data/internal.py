@@ -1,6 +1,6 @@
 """What the other packages use of `data`, beside its public names. It may change in any release."""
 
-from timl_jax.data._batches import as_batches
+from timl_jax.data._batches import RawBatch, as_batches
 from timl_jax.data._classes import checked_names, confirm_order, for_unnamed_outputs, matches, numbered
 from timl_jax.data._dataset import as_array, described, held_out_rows, on_disk
 from timl_jax.data._digests import image_digests
@@ -29,6 +29,7 @@ __all__ = [
     "ImageSource",
     "Interpolation",
     "PixelRange",
+    "RawBatch",
     "as_array",
     "as_batches",
     "as_picture",

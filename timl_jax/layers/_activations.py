@@ -32,7 +32,11 @@ class Pointwise(Unary, layout="NHWC"):
 
 @dataclasses.dataclass(frozen=True)
 class Relu(Pointwise):
-    """`max(x, 0)`."""
+    """`max(x, 0)`.
+
+    >>> L.Relu().apply({}, {}, L.Context(), jnp.array([[-1.0, 2.0]]))[0]
+    Array([[0., 2.]], dtype=float32)
+    """
 
     node = "Relu"
 
@@ -42,7 +46,12 @@ class Relu(Pointwise):
 
 @dataclasses.dataclass(frozen=True)
 class Sigmoid(Pointwise):
-    """`1 / (1 + exp(-x))`."""
+    """`1 / (1 + exp(-x))`.
+
+    >>> y, _ = L.Sigmoid().apply({}, {}, L.Context(), jnp.array([[-1.0, 2.0]]))
+    >>> print(np.asarray(y).round(3))
+    [[0.269 0.881]]
+    """
 
     node = "Sigmoid"
 
@@ -52,7 +61,12 @@ class Sigmoid(Pointwise):
 
 @dataclasses.dataclass(frozen=True)
 class Tanh(Pointwise):
-    """`tanh(x)`."""
+    """`tanh(x)`.
+
+    >>> y, _ = L.Tanh().apply({}, {}, L.Context(), jnp.array([[-1.0, 2.0]]))
+    >>> print(np.asarray(y).round(3))
+    [[-0.762  0.964]]
+    """
 
     node = "Tanh"
 
@@ -62,7 +76,12 @@ class Tanh(Pointwise):
 
 @dataclasses.dataclass(frozen=True)
 class Softplus(Pointwise):
-    """`log(1 + exp(x))`."""
+    """`log(1 + exp(x))`.
+
+    >>> y, _ = L.Softplus().apply({}, {}, L.Context(), jnp.array([[-1.0, 2.0]]))
+    >>> print(np.asarray(y).round(3))
+    [[0.313 2.127]]
+    """
 
     node = "Softplus"
 
@@ -72,7 +91,11 @@ class Softplus(Pointwise):
 
 @dataclasses.dataclass(frozen=True)
 class Linear(Pointwise):
-    """The identity, which is TIML's linear activation. The fully connected layer is `Dense`."""
+    """The identity, which is TIML's linear activation. The fully connected layer is `Dense`.
+
+    >>> L.Linear().apply({}, {}, L.Context(), jnp.array([[-1.0, 2.0]]))[0]
+    Array([[-1.,  2.]], dtype=float32)
+    """
 
     node = "Identity"
 
@@ -82,7 +105,11 @@ class Linear(Pointwise):
 
 @dataclasses.dataclass(frozen=True)
 class Relu6(Pointwise):
-    """`min(max(x, 0), 6)`."""
+    """`min(max(x, 0), 6)`.
+
+    >>> L.Relu6().apply({}, {}, L.Context(), jnp.array([[-1.0, 2.0, 7.0]]))[0]
+    Array([[0., 2., 6.]], dtype=float32)
+    """
 
     def function(self, x: Array) -> Array:
         return FUSIBLE["relu6"](x)
@@ -93,7 +120,12 @@ class Relu6(Pointwise):
 
 @dataclasses.dataclass(frozen=True)
 class Silu(Pointwise):
-    """`x · sigmoid(x)`, which is also called swish."""
+    """`x · sigmoid(x)`, which is also called swish.
+
+    >>> y, _ = L.Silu().apply({}, {}, L.Context(), jnp.array([[-1.0, 2.0]]))
+    >>> print(np.asarray(y).round(3))
+    [[-0.269  1.762]]
+    """
 
     def function(self, x: Array) -> Array:
         return finish(x, activation="silu")
@@ -104,7 +136,12 @@ class Silu(Pointwise):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Gelu(Pointwise):
-    """`x · Φ(x)`, with `Φ` the normal distribution or, if `approximate`, the usual tanh in its place."""
+    """`x · Φ(x)`, with `Φ` the normal distribution or, if `approximate`, the usual tanh in its place.
+
+    >>> y, _ = L.Gelu().apply({}, {}, L.Context(), jnp.array([[-1.0, 2.0]]))
+    >>> print(np.asarray(y).round(3))
+    [[-0.159  1.954]]
+    """
 
     approximate: bool = False
 
@@ -125,7 +162,11 @@ class Gelu(Pointwise):
 
 @dataclasses.dataclass(frozen=True)
 class HardSigmoid(Pointwise):
-    """`slope · x + offset`, kept between 0 and 1."""
+    """`slope · x + offset`, kept between 0 and 1.
+
+    >>> L.HardSigmoid().apply({}, {}, L.Context(), jnp.array([[-4.0, 0.0, 4.0]]))[0]
+    Array([[0. , 0.5, 1. ]], dtype=float32)
+    """
 
     slope: float = 1 / 6
     offset: float = 0.5
@@ -143,7 +184,12 @@ class HardSigmoid(Pointwise):
 
 @dataclasses.dataclass(frozen=True)
 class HardSwish(Pointwise):
-    """`x · relu6(x + 3) / 6`."""
+    """`x · relu6(x + 3) / 6`.
+
+    >>> y, _ = L.HardSwish().apply({}, {}, L.Context(), jnp.array([[-1.0, 2.0]]))
+    >>> print(np.asarray(y).round(3))
+    [[-0.333  1.667]]
+    """
 
     def function(self, x: Array) -> Array:
         return FUSIBLE["hard_swish"](x)
@@ -156,7 +202,12 @@ class HardSwish(Pointwise):
 
 @dataclasses.dataclass(frozen=True)
 class Elu(Pointwise):
-    """`x` where it is positive, and `alpha · (exp(x) - 1)` elsewhere."""
+    """`x` where it is positive, and `alpha · (exp(x) - 1)` elsewhere.
+
+    >>> y, _ = L.Elu().apply({}, {}, L.Context(), jnp.array([[-1.0, 2.0]]))
+    >>> print(np.asarray(y).round(3))
+    [[-0.632  2.   ]]
+    """
 
     alpha: float = 1.0
 
@@ -169,7 +220,11 @@ class Elu(Pointwise):
 
 @dataclasses.dataclass(frozen=True)
 class LeakyRelu(Pointwise):
-    """`x` where it is positive, and `slope · x` elsewhere."""
+    """`x` where it is positive, and `slope · x` elsewhere.
+
+    >>> L.LeakyRelu(0.5).apply({}, {}, L.Context(), jnp.array([[-1.0, 2.0]]))[0]
+    Array([[-0.5,  2. ]], dtype=float32)
+    """
 
     slope: float = 0.01
 
@@ -182,7 +237,12 @@ class LeakyRelu(Pointwise):
 
 @dataclasses.dataclass(frozen=True)
 class PRelu(Unary, layout="NHWC"):
-    """A leaky ReLU whose parameter `slope` is trained: one a channel, or one in all if `shared`."""
+    """A leaky ReLU whose parameter `slope` is trained: one a channel, or one in all if `shared`.
+
+    >>> layer = L.PRelu(0.25)
+    >>> layer.apply(*layer.init(jax.random.key(0), (2,)), L.Context(), jnp.array([[-1.0, 2.0]]))[0]
+    Array([[-0.25,  2.  ]], dtype=float32)
+    """
 
     slope: float = 0.25
     shared: bool = dataclasses.field(default=False, kw_only=True)
@@ -199,7 +259,11 @@ class PRelu(Unary, layout="NHWC"):
 
 @dataclasses.dataclass(frozen=True)
 class Softmax(Unary, layout="NHWC"):
-    """Probabilities over the channels. A net needs none at its end: `predict` applies one if it lacks it."""
+    """Probabilities over the channels. A net needs none at its end: `predict` applies one if it lacks it.
+
+    >>> L.Softmax().apply({}, {}, L.Context(), jnp.zeros((1, 2)))[0]
+    Array([[0.5, 0.5]], dtype=float32)
+    """
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
         return softmax(inputs[0], axis=-1), state
@@ -210,7 +274,12 @@ class Softmax(Unary, layout="NHWC"):
 
 @dataclasses.dataclass(frozen=True)
 class LogSoftmax(Unary, layout="NHWC"):
-    """The logarithm of `Softmax`. As class scores, it means the same as its input."""
+    """The logarithm of `Softmax`. As class scores, it means the same as its input.
+
+    >>> y, _ = L.LogSoftmax().apply({}, {}, L.Context(), jnp.zeros((1, 2)))
+    >>> print(np.asarray(y).round(3))
+    [[-0.693 -0.693]]
+    """
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
         return jax.nn.log_softmax(inputs[0]), state

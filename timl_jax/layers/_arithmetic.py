@@ -23,7 +23,11 @@ _FUNCTIONS: dict[str, Callable[[Array], Array]] = {"abs": jnp.abs, "erf": lax.er
 
 @dataclasses.dataclass(frozen=True)
 class Function(Pointwise):
-    """`abs`, `erf`, `exp` or `log` of each value."""
+    """`abs`, `erf`, `exp` or `log` of each value.
+
+    >>> L.Function("abs").apply({}, {}, L.Context(), jnp.array([[-1.0, 2.0]]))[0]
+    Array([[1., 2.]], dtype=float32)
+    """
 
     kind: Literal["abs", "erf", "exp", "log"]
 
@@ -40,7 +44,11 @@ class Function(Pointwise):
 
 @dataclasses.dataclass(frozen=True)
 class Power(Pointwise):
-    """`(scale · x + shift) ^ power`."""
+    """`(scale · x + shift) ^ power`.
+
+    >>> L.Power(2, shift=1).apply({}, {}, L.Context(), jnp.array([[-1.0, 2.0]]))[0]
+    Array([[0., 9.]], dtype=float32)
+    """
 
     power: float = 1.0
     _: dataclasses.KW_ONLY
@@ -68,7 +76,11 @@ class Power(Pointwise):
 
 @dataclasses.dataclass(frozen=True)
 class Clip(Pointwise):
-    """Each value kept between `low` and `high`. None is no bound."""
+    """Each value kept between `low` and `high`. None is no bound.
+
+    >>> L.Clip(0.0, 1.0).apply({}, {}, L.Context(), jnp.array([[-1.0, 2.0]]))[0]
+    Array([[0., 1.]], dtype=float32)
+    """
 
     low: float | None = None
     high: float | None = None
@@ -90,7 +102,11 @@ class Clip(Pointwise):
 
 @dataclasses.dataclass(frozen=True)
 class Quantize(Pointwise):
-    """Each value rounded to the nearest `step · (n - zero)`, for `n` in int8. The gradient ignores the rounding."""
+    """Each value rounded to the nearest `step · (n - zero)`, for `n` in int8. The gradient ignores the rounding.
+
+    >>> L.Quantize(0.5).apply({}, {}, L.Context(), jnp.array([[0.6, 100.0]]))[0]
+    Array([[ 0.5, 63.5]], dtype=float32)
+    """
 
     step: float
     zero: int = 0
@@ -114,6 +130,10 @@ class Affine(Layer, layout="NHWC"):
     """`scale · x + shift`, for two arrays of the shape `size` that are state, and so are never trained.
 
     They broadcast with the input: (C, 1, 1) is one value a channel.
+
+    >>> state = {"scale": jnp.array([2.0, 3.0]), "shift": jnp.ones(2)}
+    >>> L.Affine((2,)).apply({}, state, L.Context(), jnp.ones((1, 2)))[0]
+    Array([[3., 4.]], dtype=float32)
     """
 
     size: Sequence[int]
@@ -157,7 +177,11 @@ _REDUCTIONS: dict[str, Callable[..., jax.Array]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Reduce(Layer, layout="NHWC"):
-    """The mean, sum, maximum, minimum or Euclidean norm along some axes of each example. The channels are axis 0."""
+    """The mean, sum, maximum, minimum or Euclidean norm along some axes of each example. The channels are axis 0.
+
+    >>> L.Reduce("sum", (0,)).apply({}, {}, L.Context(), jnp.array([[-1.0, 2.0]]))[0]
+    Array([[1.]], dtype=float32)
+    """
 
     kind: Literal["mean", "sum", "max", "min", "norm"]
     axes: Sequence[int]

@@ -35,6 +35,9 @@ class Context:
         dtype: the dtype to compute in. The inputs have it already.
         conv_method: the net's convolution method.
         layout: where the inputs have their channels. Inside `apply`, it is what the layer's class declares.
+
+    >>> L.Context(train=True, seed=jax.random.key(0)).keys(4).shape
+    (4,)
     """
 
     train: bool = False
@@ -64,6 +67,17 @@ class Layer:
     Attributes:
         name: the layer's key in `params`, `state` and `inputs`. By default its type and a number: "conv1".
         inputs: the names of the earlier layers that it reads, or "input". By default the layer before it.
+
+    >>> import dataclasses
+    >>> @dataclasses.dataclass(frozen=True)
+    ... class Times(L.Layer):
+    ...     factor: float
+    ...
+    ...     def apply(self, params, state, context, x):
+    ...         return self.factor * x, state
+    >>> net = timl.Net((1, 1, 2), [Times(3.0)])
+    >>> net.apply(*net.init(jax.random.key(0)), jnp.ones((1, 1, 1, 2)))[0]
+    Array([[[[3., 3.]]]], dtype=float32)
     """
 
     name: str = dataclasses.field(default="", kw_only=True)

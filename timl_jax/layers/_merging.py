@@ -25,7 +25,11 @@ class _Elementwise(Layer):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Add(_Elementwise, layout="NHWC"):
-    """The sum of its inputs, each times its coefficient if any are given. Axes of size 1 broadcast."""
+    """The sum of its inputs, each times its coefficient if any are given. Axes of size 1 broadcast.
+
+    >>> L.Add(coefficients=(1, -2)).apply({}, {}, L.Context(), jnp.array([[5.0]]), jnp.array([[1.0]]))[0]
+    Array([[3.]], dtype=float32)
+    """
 
     coefficients: Sequence[float] = ()
 
@@ -48,7 +52,11 @@ class Add(_Elementwise, layout="NHWC"):
 
 @dataclasses.dataclass(frozen=True)
 class Multiply(_Elementwise, layout="NHWC"):
-    """The product of its inputs. Axes of size 1 broadcast, so that (channels, 1, 1) gates an image."""
+    """The product of its inputs. Axes of size 1 broadcast, so that (channels, 1, 1) gates an image.
+
+    >>> L.Multiply().shape((16, 8, 8), (16, 1, 1))
+    (16, 8, 8)
+    """
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
         gate, x = min(inputs, key=jnp.size), max(inputs, key=jnp.size)
@@ -62,7 +70,11 @@ class Multiply(_Elementwise, layout="NHWC"):
 
 @dataclasses.dataclass(frozen=True)
 class Maximum(_Elementwise, layout="NHWC"):
-    """The largest of its inputs. Axes of size 1 broadcast."""
+    """The largest of its inputs. Axes of size 1 broadcast.
+
+    >>> L.Maximum().apply({}, {}, L.Context(), jnp.array([[-1.0, 2.0]]), jnp.ones((1, 1)))[0]
+    Array([[1., 2.]], dtype=float32)
+    """
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
         return functools.reduce(jnp.maximum, inputs), state
@@ -73,7 +85,11 @@ class Maximum(_Elementwise, layout="NHWC"):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Concat(Layer, layout="NHWC"):
-    """Its inputs one after another along an axis of each example, which by default is the channels."""
+    """Its inputs one after another along an axis of each example, which by default is the channels.
+
+    >>> L.Concat().shape((3, 8, 8), (5, 8, 8))
+    (8, 8, 8)
+    """
 
     axis: int = 0
 
@@ -93,7 +109,11 @@ class Concat(Layer, layout="NHWC"):
 
 @dataclasses.dataclass(frozen=True)
 class MatMul(Layer):
-    """The matrix product of its two inputs, over their last two axes."""
+    """The matrix product of its two inputs, over their last two axes.
+
+    >>> L.MatMul().shape((2, 3), (3, 5))
+    (2, 5)
+    """
 
     def shape(self, *shapes: Shape) -> Shape:
         if len(shapes) != 2 or min(map(len, shapes)) < 2 or shapes[0][-1] != shapes[1][-2]:

@@ -15,7 +15,11 @@ from timl_jax.ops import dropout, noisy_relu, relu
 
 @dataclasses.dataclass(frozen=True)
 class NoisyRelu(Unary, layout="NHWC"):
-    """`noisy_relu` in training, and ReLU at test."""
+    """`noisy_relu` in training, and ReLU at test.
+
+    >>> L.NoisyRelu().apply({}, {}, L.Context(), jnp.array([[-1.0, 2.0]]))[0]
+    Array([[0., 2.]], dtype=float32)
+    """
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
         if not context.train:
@@ -28,7 +32,12 @@ class NoisyRelu(Unary, layout="NHWC"):
 
 @dataclasses.dataclass(frozen=True)
 class Dropout(Layer, layout="NHWC"):
-    """`dropout` in training, and the identity at test."""
+    """`dropout` in training, and the identity at test.
+
+    >>> y, _ = L.Dropout(0.5).apply({}, {}, L.Context(train=True, seed=jax.random.key(0)), jnp.ones((1, 100)))
+    >>> np.unique(y)
+    array([0., 2.], dtype=float32)
+    """
 
     rate: float = 0.5
 

@@ -4,9 +4,11 @@ import dataclasses
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
 
 from timl_jax import _checks
@@ -24,6 +26,11 @@ class BatchNorm(Layer, layout="NHWC"):
 
     Its state is the running `mean` and unbiased `variance`, of which each step keeps the share `momentum`.
     If `affine`, its parameters are `scale` and `bias`.
+
+    >>> layer = L.BatchNorm(momentum=0.5)
+    >>> y, state = layer.apply(*layer.init(jax.random.key(0), (1,)), L.Context(train=True), jnp.array([[1.0], [7.0]]))
+    >>> print(np.ravel(y).round(3), state["mean"])
+    [-1.  1.] [2.]
     """
 
     eps: float = 1e-5
@@ -47,12 +54,12 @@ class BatchNorm(Layer, layout="NHWC"):
         return graph.op("BatchNormalization", inputs[0], *terms, epsilon=float(self.eps))
 
 
-def _scale_and_bias(params: Arrays, channels: int) -> tuple[Any, Any]:
+def _scale_and_bias(params: Arrays, channels: int) -> tuple[jax.Array, jax.Array]:
     return params.get("scale", np.ones(channels, np.float32)), params.get("bias", np.zeros(channels, np.float32))
 
 
 def normalize(
-    layer: BatchNorm, params: Arrays, state: Arrays, context: Context, x: Array, shift: Any = 0, **steps: Any
+    layer: BatchNorm, params: Arrays, state: Arrays, context: Context, x: Array, shift: ArrayLike = 0, **steps: Any
 ) -> tuple[Array, Arrays]:
     """Normalise `x + shift`, which has one value a channel, and take any later `steps` of `finish` in the same pass."""
     wide = jnp.promote_types(x.dtype, jnp.float32)
@@ -74,7 +81,12 @@ def normalize(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Scale(Unary, layout="NHWC"):
-    """Multiply each channel by its parameter `scale`, which is `start` at first, and add its `bias`."""
+    """Multiply each channel by its parameter `scale`, which is `start` at first, and add its `bias`.
+
+    >>> layer = L.Scale(start=3.0)
+    >>> layer.apply(*layer.init(jax.random.key(0), (2,)), L.Context(), jnp.array([[-1.0, 2.0]]))[0]
+    Array([[-3.,  6.]], dtype=float32)
+    """
 
     bias: bool = True
     start: float = 1.0
@@ -107,7 +119,12 @@ class _ExampleNorm(Layer):
 
 @dataclasses.dataclass(frozen=True)
 class GroupNorm(_ExampleNorm, layout="NHWC"):
-    """Normalise each of `groups` groups of channels of each example. If `affine`, it has a `scale` and a `bias`."""
+    """Normalise each of `groups` groups of channels of each example. If `affine`, it has a `scale` and a `bias`.
+
+    >>> y, _ = L.GroupNorm(2, affine=False).apply({}, {}, L.Context(), jnp.array([[0.0, 4.0, 10.0, 30.0]]))
+    >>> print(np.asarray(y).round(3))
+    [[-1.  1. -1.  1.]]
+    """
 
     groups: int
 
@@ -132,7 +149,12 @@ class GroupNorm(_ExampleNorm, layout="NHWC"):
 
 @dataclasses.dataclass(frozen=True)
 class LayerNorm(_ExampleNorm, layout="NHWC"):
-    """Normalise the channels of each pixel, as in ConvNeXt. If `affine`, it has a `scale` and a `bias`."""
+    """Normalise the channels of each pixel, as in ConvNeXt. If `affine`, it has a `scale` and a `bias`.
+
+    >>> y, _ = L.LayerNorm(affine=False).apply({}, {}, L.Context(), jnp.array([[-1.0, 2.0]]))
+    >>> print(np.asarray(y).round(3))
+    [[-1.  1.]]
+    """
 
     def apply(self, params: Arrays, state: Arrays, context: Context, *inputs: Array) -> tuple[Array, Arrays]:
         return layer_norm(inputs[0], *_scale_and_bias(params, inputs[0].shape[-1]), self.eps), state
@@ -153,7 +175,11 @@ class LayerNorm(_ExampleNorm, layout="NHWC"):
 
 @dataclasses.dataclass(frozen=True)
 class LRN(Layer, layout="NHWC"):
-    """Local response normalisation, as `lrn`."""
+    """Local response normalisation, as `lrn`.
+
+    >>> L.LRN(1, alpha=1.0, beta=0.5, k=7.0).apply({}, {}, L.Context(), jnp.full((1, 1, 1, 1), 3.0))[0]
+    Array([[[[0.75]]]], dtype=float32)
+    """
 
     size: int = 5
     _: dataclasses.KW_ONLY

@@ -20,6 +20,10 @@ class OnnxGraph:
             booleans or of int8 keeps its type, and any other, or a Python number, is float32.
         opset: the version of the operators.
         shapes: one example's shape at each of the layer's inputs.
+
+    >>> graph = L.OnnxGraph(lambda kind, *inputs: f"{kind}({', '.join(inputs)})", 13, [(3, 8, 8)])
+    >>> L.Relu().to_onnx({}, {}, graph, "x")
+    'Relu(x)'
     """
 
     op: Callable[..., str]

@@ -37,7 +37,11 @@ class _Pool(Layer, layout="NHWC"):
 
 @dataclasses.dataclass(frozen=True)
 class MaxPool(_Pool):
-    """The maximum of each window, as `max_pool`."""
+    """The maximum of each window, as `max_pool`.
+
+    >>> L.MaxPool(2).apply({}, {}, L.Context(), jnp.arange(6.0).reshape(1, 1, 2, 3))[0]
+    Array([[[[4., 5.]]]], dtype=float32)
+    """
 
     def pool(self, shape: Shape) -> Pool:
         return Pool("max", self.windows(shape))
@@ -48,7 +52,11 @@ class MaxPool(_Pool):
 
 @dataclasses.dataclass(frozen=True)
 class MeanPool(_Pool):
-    """The mean of each window, as `mean_pool`."""
+    """The mean of each window, as `mean_pool`.
+
+    >>> L.MeanPool(2).apply({}, {}, L.Context(), jnp.arange(4.0).reshape(1, 1, 2, 2))[0]
+    Array([[[[1.5]]]], dtype=float32)
+    """
 
     count_padding: bool = dataclasses.field(default=True, kw_only=True)
 
@@ -61,7 +69,11 @@ class MeanPool(_Pool):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GlobalMeanPool(Layer, layout="NHWC"):
-    """The mean of each channel: from (channels, height, width) to (channels,), or with `keepdims` (channels, 1, 1)."""
+    """The mean of each channel: from (channels, height, width) to (channels,), or with `keepdims` (channels, 1, 1).
+
+    >>> L.GlobalMeanPool().apply({}, {}, L.Context(), jnp.arange(8.0).reshape(1, 2, 2, 2))[0]
+    Array([[1.5, 5.5]], dtype=float32)
+    """
 
     keepdims: bool = False
 

@@ -42,6 +42,9 @@ class Resize(Layer, layout="NHWC"):
         alignment: what the two grids of pixels share. "centers" is the image's outline, "corners" the centres of
             its corner pixels (`align_corners=True`), and "origin" the first pixel. By default it is "origin"
             for "nearest" and "centers" for "bilinear", as in PyTorch.
+
+    >>> L.Resize(size=(1, 4), method="bilinear").apply({}, {}, L.Context(), jnp.array([[[[0.0, 4.0]]]]))[0]
+    Array([[[[0., 1., 3., 4.]]]], dtype=float32)
     """
 
     factor: float | Sequence[float] | None = None
@@ -80,7 +83,11 @@ class Resize(Layer, layout="NHWC"):
 
 @dataclasses.dataclass(frozen=True)
 class Upsample(Layer, layout="NHWC"):
-    """Each pixel repeated `factor` times down and across."""
+    """Each pixel repeated `factor` times down and across.
+
+    >>> L.Upsample(2).shape((3, 4, 5))
+    (3, 8, 10)
+    """
 
     factor: IntOrPair = 2
 
@@ -130,6 +137,9 @@ class Pad(Layer, layout="NHWC"):
         mode: the border is a "constant" `value`, the image's "reflect"ion about its edge pixels, copies of
             the "edge" pixels, or the opposite side, which is "wrap".
         channels: how many to add at each end, or (before, after).
+
+    >>> L.Pad((0, 1), mode="edge").apply({}, {}, L.Context(), jnp.array([[[[1.0, 2.0]]]]))[0]
+    Array([[[[1., 1., 2., 2.]]]], dtype=float32)
     """
 
     padding: int | Sequence[int | Sequence[int]] = 0
@@ -175,7 +185,11 @@ class Pad(Layer, layout="NHWC"):
 
 @dataclasses.dataclass(frozen=True)
 class Crop(Layer, layout="NHWC"):
-    """The part of the image that has a `size`, or the size of a second input, at (top, left) or else in the centre."""
+    """The part of the image that has a `size`, or the size of a second input, at (top, left) or else in the centre.
+
+    >>> L.Crop((1, 2)).apply({}, {}, L.Context(), jnp.arange(4.0).reshape(1, 1, 1, 4))[0]
+    Array([[[[1., 2.]]]], dtype=float32)
+    """
 
     size: IntOrPair | None = None
     offset: IntOrPair | None = dataclasses.field(default=None, kw_only=True)

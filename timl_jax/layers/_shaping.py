@@ -18,7 +18,11 @@ from timl_jax.ops import channels_first, channels_last, take
 
 @dataclasses.dataclass(frozen=True)
 class Flatten(Layer, layout="NHWC"):
-    """Each example as a vector, in CHW order."""
+    """Each example as a vector, in CHW order.
+
+    >>> L.Flatten().shape((3, 4, 5))
+    (60,)
+    """
 
     def shape(self, *shapes: Shape) -> Shape:
         return (math.prod(only(shapes)),)
@@ -32,7 +36,11 @@ class Flatten(Layer, layout="NHWC"):
 
 @dataclasses.dataclass(frozen=True)
 class Reshape(Layer, layout="NHWC"):
-    """Each example in the shape `to`, in CHW order. One size may be -1, for what is left."""
+    """Each example in the shape `to`, in CHW order. One size may be -1, for what is left.
+
+    >>> L.Reshape((6, -1)).shape((3, 4, 5))
+    (6, 10)
+    """
 
     to: Sequence[int]
 
@@ -54,7 +62,11 @@ class Reshape(Layer, layout="NHWC"):
 
 @dataclasses.dataclass(frozen=True)
 class Transpose(Layer, layout="NHWC"):
-    """Each example with its axes in the order `axes`."""
+    """Each example with its axes in the order `axes`.
+
+    >>> L.Transpose((1, 2, 0)).shape((3, 4, 5))
+    (4, 5, 3)
+    """
 
     axes: Sequence[int]
 
@@ -73,7 +85,11 @@ class Transpose(Layer, layout="NHWC"):
 
 @dataclasses.dataclass(frozen=True)
 class ChannelShuffle(Layer, layout="NHWC"):
-    """The first channel of each of `groups` groups, then the second of each, and so on, as in ShuffleNet."""
+    """The first channel of each of `groups` groups, then the second of each, and so on, as in ShuffleNet.
+
+    >>> L.ChannelShuffle(2).apply({}, {}, L.Context(), jnp.arange(4.0)[None])[0]
+    Array([[0., 2., 1., 3.]], dtype=float32)
+    """
 
     groups: int
 
@@ -95,7 +111,11 @@ class ChannelShuffle(Layer, layout="NHWC"):
 
 @dataclasses.dataclass(frozen=True)
 class Slice(Layer, layout="NHWC"):
-    """What Python's `start:stop:step` gives along an axis, which by default is the channels."""
+    """What Python's `start:stop:step` gives along an axis, which by default is the channels.
+
+    >>> L.Slice(1, None, 2).apply({}, {}, L.Context(), jnp.arange(4.0)[None])[0]
+    Array([[1., 3.]], dtype=float32)
+    """
 
     start: int | None = None
     stop: int | None = None
@@ -127,7 +147,11 @@ class Slice(Layer, layout="NHWC"):
 
 @dataclasses.dataclass(frozen=True)
 class Gather(Layer, layout="NHWC"):
-    """The listed places along an axis, which by default is the channels. They may repeat."""
+    """The listed places along an axis, which by default is the channels. They may repeat.
+
+    >>> L.Gather((1, 1, 0)).apply({}, {}, L.Context(), jnp.array([[-1.0, 2.0]]))[0]
+    Array([[ 2.,  2., -1.]], dtype=float32)
+    """
 
     places: Sequence[int]
     axis: int = dataclasses.field(default=0, kw_only=True)

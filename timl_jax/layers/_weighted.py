@@ -70,7 +70,11 @@ class _Convolution(_Weighted):
 
 @dataclasses.dataclass(frozen=True)
 class Conv(_Convolution, layout="NHWC"):
-    """A convolution with `filters` outputs, as `conv2d`. Its parameters are `weight` (OIHW) and `bias`."""
+    """A convolution with `filters` outputs, as `conv2d`. Its parameters are `weight` (OIHW) and `bias`.
+
+    >>> L.Conv(16, 3, stride=2, padding=1).shape((3, 32, 32))
+    (16, 16, 16)
+    """
 
     def problem(self, shape: Shape) -> Problem:
         windows = Windows.over(image_size(shape), self.window, self.stride, self.padding, self.dilation)
@@ -91,7 +95,11 @@ class Conv(_Convolution, layout="NHWC"):
 
 @dataclasses.dataclass(frozen=True)
 class ConvTranspose(_Convolution, layout="NHWC"):
-    """A transposed convolution, as `conv2d_transpose`. Its `weight` is (in, out / groups, rows, cols)."""
+    """A transposed convolution, as `conv2d_transpose`. Its `weight` is (in, out / groups, rows, cols).
+
+    >>> L.ConvTranspose(8, 2, stride=2).shape((16, 10, 10))
+    (8, 20, 20)
+    """
 
     output_padding: IntOrPair = dataclasses.field(default=0, kw_only=True)
 
@@ -119,6 +127,10 @@ class Dense(_Weighted, layout="NHWC"):
     """A fully connected layer. Its parameters are `weight` (features, inputs) and `bias`.
 
     It flattens each example in CHW order, from `axis` on.
+
+    >>> params, state = L.Dense(10).init(jax.random.key(0), (4, 5, 5))
+    >>> params["weight"].shape
+    (10, 100)
     """
 
     features: int

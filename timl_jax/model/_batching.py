@@ -4,15 +4,18 @@ import math
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from timl_jax import _checks
+from timl_jax._checks import ArraySource
 from timl_jax.data import Transform
 from timl_jax.layers.internal import Arrays
 from timl_jax.model._heads import Heads
+from timl_jax.model._image_files import ImageFiles
 from timl_jax.model._prepared import Job, prepared
 from timl_jax.net import Net
 
@@ -60,7 +63,9 @@ def _batch_size(model: Predictor) -> int:
     return 2 ** min(max((values // largest).bit_length() - 1, 0), 10)
 
 
-def over_batches(job: Job, model: Predictor, arrays: Sequence[Any], batch_size: int | None) -> list[Any]:
+def over_batches(
+    job: Job, model: Predictor, arrays: Sequence[ArraySource | ImageFiles], batch_size: int | None
+) -> list[PyTree]:
     """Give a job's results, in NumPy, for each batch of some arrays.
 
     A batch is filled up to a power of two, so that few sizes are compiled.
@@ -71,7 +76,7 @@ def over_batches(job: Job, model: Predictor, arrays: Sequence[Any], batch_size: 
     size = min(_checks.integer("batch_size", batch_size), 2 ** max(total - 1, 0).bit_length())
     program, weights = prepared(job, model, model.weights, size)
 
-    def run(start: int) -> Any:
+    def run(start: int) -> PyTree:
         batch = [padded(array[start : start + size], size) for array in arrays]
         result = program(weights, *batch, min(total - start, size))
         return np.asarray(result) if isinstance(result, jax.Array) else jax.tree.map(np.asarray, result)
@@ -80,7 +85,7 @@ def over_batches(job: Job, model: Predictor, arrays: Sequence[Any], batch_size: 
         return [run(0)]
     wide, device = jax.enable_x64.value, jax.default_device.value
 
-    def in_thread(start: int) -> Any:
+    def in_thread(start: int) -> PyTree:
         with jax.enable_x64(wide), jax.default_device(device):
             return run(start)
 

@@ -47,6 +47,12 @@ class Evaluation:
         predictions: the model's, in the same form. Class scores with a NaN give -1.
         mean_absolute_error: for regression, over all outputs, in the targets' units.
         paths: each example's file, if the data has them.
+
+    >>> digits = timl.data.load("digits")
+    >>> model, history = timl.fit(timl.Net((1, 8, 8), [L.Dense(10)]), digits.train, epochs=5, progress=False)
+    >>> result = model.evaluate(digits.test)
+    >>> result.count, result.accuracy > 0.8, result.confusion.shape
+    (359, True, (10, 10))
     """
 
     count: int

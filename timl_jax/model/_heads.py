@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 
 from timl_jax import _tasks
+from timl_jax._checks import ArraySource
 from timl_jax._tasks import TASKS, Task
 from timl_jax.layers import Dropout, Flatten, GlobalMeanPool, Layer, Linear, MeanPool, Sigmoid, Softmax
-from timl_jax.net import Net
+from timl_jax.net import Net, Outputs
 
 # The weight in the cost of each head whose weight is not 1, as (name, weight).
 HeadWeights = tuple[tuple[str, float], ...]
@@ -65,15 +65,15 @@ class Heads:
     def _last(self) -> type[Layer]:
         return _LAYERS.get(self.task.output, Softmax)
 
-    def by_name(self, outputs: Any) -> dict[str, Any]:
+    def by_name[T](self, outputs: T | dict[str, T]) -> dict[str, T]:
         """Give the net's output as a dict, even if it has one head."""
-        return outputs if len(self.net.heads) > 1 else {self.net.heads[0]: outputs}
+        return outputs if isinstance(outputs, dict) else {self.net.heads[0]: outputs}
 
     def activate(self, scores: jax.Array) -> jax.Array:
         """Turn one head's scores into probabilities."""
         return jax.nn.sigmoid(scores) if self._last is Sigmoid else jax.nn.softmax(scores, 1)
 
-    def predictions(self, outputs: Any) -> Any:
+    def predictions(self, outputs: Outputs) -> Outputs:
         """Turn the net's output into what `predict` gives."""
         found = {head: self.activate(y) if head in self.scores else y for head, y in self.by_name(outputs).items()}
         return found if len(found) > 1 else found[self.net.heads[0]]
@@ -93,7 +93,7 @@ def unsaid_task(net: Net) -> Task:
     return task
 
 
-def task_for_targets(net: Net, targets: Any, cost: Any) -> Task:
+def task_for_targets(net: Net, targets: ArraySource, cost: object) -> Task:
     """Give the task that was left unsaid, from the targets and the cost.
 
     Numbers that only look like probabilities are numbers to a net that ends in some other activation.

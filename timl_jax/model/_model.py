@@ -12,12 +12,14 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from timl_jax import _checks, _tasks
+from timl_jax._checks import ArraySource
 from timl_jax._display import listing
 from timl_jax._errors import ArgumentError, DTypeError, cure
 from timl_jax._files import as_path
 from timl_jax._tasks import CostName, TaskName
 from timl_jax.data import Dataset, Transform, list_images
 from timl_jax.data.internal import (
+    RawBatch,
     as_array,
     as_batches,
     checked_names,
@@ -55,6 +57,14 @@ class Model:
         head_weights: by head, its weight in a built-in cost, if that is not 1. A head of weight 0 is only an output.
         trained_on: the record by which `timl train` and `timl eval` keep training images out of their scores.
         drawn: the record by which `fit` knows a head that `with_classes` has just made. No file keeps it.
+
+    >>> net = timl.Net((1, 8, 8), [L.Dense(10)])
+    >>> model = timl.Model(net, *net.init(jax.random.key(0)))
+    >>> probabilities = model.predict(np.zeros((3, 1, 8, 8), np.uint8))
+    >>> model.task, probabilities.shape
+    ('classification', (3, 10))
+    >>> model.with_classes(["cat", "dog"]).net.output_shape
+    (2,)
     """
 
     net: Net
@@ -158,7 +168,7 @@ class Model:
         return predict_arrays(self, images, batch_size)
 
     def evaluate(
-        self, data: Dataset | Iterable[Any], *, cost: Cost = None, top_n: int = 5, batch_size: int | None = None
+        self, data: Dataset | Iterable[RawBatch], *, cost: Cost = None, top_n: int = 5, batch_size: int | None = None
     ) -> Evaluation:
         """Score the model on a `Dataset`, or on (images, labels) batches.
 
@@ -203,7 +213,7 @@ class Model:
         ignored = data.ignore_label if self.ignore_label is None else self.ignore_label
         return Objective(self.net, task.name, cost, ignored, self.heads.head_weights, top_n)
 
-    def check_images(self, images: Any, *, any_size: bool = False) -> None:
+    def check_images(self, images: ArraySource, *, any_size: bool = False) -> None:
         """Refuse a batch of raw images of the wrong shape, or in the wrong range."""
         if not self._takes(images.shape[1:], any_size):
             check_images(images.shape, self.raw_shape, "the model")
@@ -253,7 +263,7 @@ def _rewidened(layers: Mapping[str, Layer], head: str, outputs: int) -> Layer:
 _STATIC = [field.name for field in dataclasses.fields(Model) if field.name not in ("params", "state")]
 
 
-def _unflatten(static: tuple[Any, ...], weights: Any) -> Model:
+def _unflatten(static: tuple[Any, ...], weights: Iterable[Arrays]) -> Model:
     model = object.__new__(Model)  # leaves need not be arrays here, so the checks are skipped
     vars(model).update(zip((*_STATIC, "params", "state"), (*static, *weights), strict=True))
     return model

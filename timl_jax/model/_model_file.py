@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
+import optax
+from jaxtyping import PyTree
 
 from timl_jax import _checks
 from timl_jax._devices import DeviceId, device
@@ -14,6 +16,7 @@ from timl_jax._errors import ArgumentError, DTypeError, FormatError, TimlError
 from timl_jax._files import PathLike
 from timl_jax.data import Transform
 from timl_jax.layers import Layer
+from timl_jax.layers.internal import Arrays
 from timl_jax.model import _header
 from timl_jax.model._header import header_metadata, read_header
 from timl_jax.model._model import Model
@@ -33,6 +36,12 @@ def save(
     Args:
         level: "structure" is the net, the transform and the class names. "params" adds the weights and running
             statistics. "state" adds the rest of `train_state`, whose weights then stand in for the model's.
+
+    >>> net = timl.Net((1, 8, 8), [L.Dense(10)])
+    >>> model = timl.Model(net, *net.init(jax.random.key(0)))
+    >>> timl.save("digits.timl", model, level="structure")
+    >>> timl.load("digits.timl").params is None
+    True
     """
     write_model(path, model, level, train_state)
 
@@ -44,15 +53,34 @@ def load(path: PathLike, *, device_id: DeviceId | None = None, layers: Collectio
         device_id: without one, the weights follow the data that they are used with.
         layers: classes of your own to use, whatever they compute. Otherwise a layer gets the class of its name that
             computes what it did when it was saved.
+
+    >>> net = timl.Net((1, 8, 8), [L.Dense(10)])
+    >>> model = timl.Model(net, *net.init(jax.random.key(0)))
+    >>> timl.save("digits.timl", model)
+    >>> timl.load("digits.timl").net == net
+    True
     """
     target, file = None if device_id is None else device(device_id), ModelFile(path)
     return jax.device_put(file.model(file.net(layers)), target)
 
 
 def load_train_state(
-    path: PathLike, optimizer: Any, *, device_id: DeviceId | None = None, layers: Collection[type[Layer]] = ()
+    path: PathLike,
+    optimizer: optax.GradientTransformation,
+    *,
+    device_id: DeviceId | None = None,
+    layers: Collection[type[Layer]] = (),
 ) -> TrainState:
-    """Read a file of level "state", for an optimiser of the same kind as the one that was saved."""
+    """Read a file of level "state", for an optimiser of the same kind as the one that was saved.
+
+    >>> net = timl.Net((1, 8, 8), [L.Dense(10)])
+    >>> model = timl.Model(net, *net.init(jax.random.key(0)))
+    >>> optimizer = optax.adam(1e-3)
+    >>> state = timl.TrainState.create(model.params, model.state, optimizer, jax.random.key(1))
+    >>> timl.save("run.timl", model, level="state", train_state=state._replace(step=jnp.int32(7)))
+    >>> int(timl.load_train_state("run.timl", optimizer).step)
+    7
+    """
     target, file = None if device_id is None else device(device_id), ModelFile(path)
     return jax.device_put(file.train_state(file.model(file.net(layers)), optimizer), target)
 
@@ -63,7 +91,7 @@ def write_model(
     level: SaveLevel,
     train_state: TrainState | None,
     run: Mapping[str, Any] | None = None,
-    **trees: Any,
+    **trees: PyTree,
 ) -> None:
     """Write a model file. A checkpoint adds its `run` record and further `trees`."""
     _checks.choice("level", level, ("structure", "params", "state"))
@@ -123,7 +151,7 @@ class ModelFile:
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
             raise FormatError(f"{self.path} has a corrupt header: {error!r:.200}") from None
 
-    def tree(self, prefix: str, like: Any) -> Any:
+    def tree(self, prefix: str, like: PyTree) -> PyTree:
         """Read one of the file's pytrees."""
         return unflatten(prefix, like, self.tensors, self.path)
 
@@ -146,13 +174,13 @@ class ModelFile:
             transform, names = Transform(**fields["transform"]), fields["class_names"]
             return Model(net, params, state, transform, names, task=task.pop("name"), trained_on=seen, **task)
 
-    def train_state(self, model: Model, optimizer: Any) -> TrainState:
+    def train_state(self, model: Model, optimizer: optax.GradientTransformation) -> TrainState:
         """Rebuild the training state of the file's `model`, on the host."""
         if self.header["level"] != "state":
             raise FormatError(f"{self.path} was saved at level {self.header['level']!r}, with no training state")
 
-        def start(*weights: Any) -> TrainState:
-            return TrainState.create(*weights, optimizer, jax.random.key(0, impl=self.header["key"]))  # type: ignore[call-arg]
+        def start(params: Arrays, state: Arrays) -> TrainState:
+            return TrainState.create(params, state, optimizer, jax.random.key(0, impl=self.header["key"]))
 
         like = jax.eval_shape(start, *model.weights)
         try:

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from timl_jax import _checks, _tasks
+from timl_jax._checks import ArraySource
 from timl_jax._errors import ArgumentError, cure
 from timl_jax._tasks import CostName, TaskName
 from timl_jax.model._heads import Heads, HeadWeights, task_for_targets
-from timl_jax.net import Net
+from timl_jax.net import Net, Outputs
 from timl_jax.ops import (
     along,
     binary_cross_entropy_terms,
@@ -52,7 +53,7 @@ class Totals(NamedTuple):
 def checked_cost(cost: Cost) -> Cost:
     """Give a built-in cost as its name, and any other as it is."""
     # A final Softmax is taken off, so the two cross-entropies are the same.
-    names: dict[Any, CostName] = {
+    names: dict[object, CostName] = {
         cross_entropy: "cross_entropy",
         multinomial_cross_entropy: "cross_entropy",
         mean_square_error: "mean_square_error",
@@ -89,17 +90,17 @@ class Objective:
             raise ArgumentError(f"class_weight must be {classes} numbers of at least 0, not all 0; got {weights}")
         return dataclasses.replace(self, class_weight=weights)
 
-    def heads(self, targets: Any) -> Heads:
+    def heads(self, targets: ArraySource) -> Heads:
         """Give the net's heads under the task that targets like these are read by."""
         unsaid = self.task is None or (self.task == "features" and not callable(self.cost))
         task = task_for_targets(self.net, targets, self.cost) if unsaid else _tasks.TASKS[str(self.task)]
         return Heads(self.net, task, self.head_weights)
 
-    def logits(self, targets: Any) -> Net:
+    def logits(self, targets: ArraySource) -> Net:
         """Give the net whose output is scored. One's own cost sees the input of a final `Softmax` only."""
         return self.net.logits if callable(self.cost) else self.heads(targets).logits
 
-    def check_targets(self, targets: Any) -> None:
+    def check_targets(self, targets: ArraySource) -> None:
         """Refuse targets that are not the task's or not finite, and labels that the net has no output for."""
         if callable(self.cost):
             return
@@ -118,7 +119,7 @@ class Objective:
                 f"{targets.shape}; {advice}"
             )
 
-    def totals(self, logits: Any, targets: jax.Array, mask: jax.Array) -> Totals:
+    def totals(self, logits: Outputs, targets: jax.Array, mask: jax.Array) -> Totals:
         """Score the output of `logits`. Built-in costs add up over the heads; the last gives the accuracy."""
         sums = [each.sum() for each in self.costs(logits, targets, mask)]
         if (pair := self.classes(logits, targets)) is not None:
@@ -134,7 +135,7 @@ class Objective:
         return Totals(*sums, *[jnp.zeros_like(sums[1])] * (5 - len(sums)))
 
     def costs(
-        self, logits: Any, targets: jax.Array, mask: jax.Array, smoothing: float = 0.0
+        self, logits: Outputs, targets: jax.Array, mask: jax.Array, smoothing: float = 0.0
     ) -> tuple[jax.Array, jax.Array]:
         """Give each example's weighted cost, and its weight: sums over its pixels, if those have classes.
 
@@ -183,7 +184,7 @@ class Objective:
         total = shares.sum(1)
         return shares / jnp.where(total > 0, total, 1)[:, None], total * along(mask, 0, total.ndim)
 
-    def classes(self, logits: Any, targets: jax.Array) -> tuple[jax.Array, jax.Array] | None:
+    def classes(self, logits: Outputs, targets: jax.Array) -> tuple[jax.Array, jax.Array] | None:
         """Give the true and the best classes, if the task has an accuracy. Scores with a NaN give -1."""
         if not self.heads(targets).task.picks_one:
             return None
@@ -193,7 +194,7 @@ class Objective:
             return None
         return labels, jnp.where(jnp.isnan(scores).any(1), -1, scores.argmax(1))
 
-    def values(self, logits: Any, targets: jax.Array) -> tuple[jax.Array, jax.Array] | None:
+    def values(self, logits: Outputs, targets: jax.Array) -> tuple[jax.Array, jax.Array] | None:
         """Give the true and the predicted values of a multi-label task or a regression, if they have one shape."""
         heads, scores = self.heads(targets), self.scores(logits, targets)
         targets, finished = targets[:, None] if targets.ndim == 1 else targets, self.net.heads[-1] in heads.finished
@@ -203,7 +204,7 @@ class Objective:
         bare = not (finished and callable(self.cost)) if heads.task.has_classes else finished
         return targets.astype(scores.dtype), heads.activate(scores) if bare else scores
 
-    def own_cost(self, outputs: Any, targets: jax.Array) -> jax.Array:
+    def own_cost(self, outputs: Outputs, targets: jax.Array) -> jax.Array:
         """Give the caller's own cost of each example."""
         cost: Any = self.cost
         if any(y.shape[1:2] == (1,) and y.ndim == targets.ndim + 1 for y in jax.tree.leaves(outputs)):
@@ -216,7 +217,7 @@ class Objective:
             raise ArgumentError(f"a cost must give one value an example, {targets.shape[:1]}; got {jnp.shape(values)}")
         return values
 
-    def scores(self, logits: Any, targets: jax.Array, head: str | None = None) -> jax.Array:
+    def scores(self, logits: Outputs, targets: jax.Array, head: str | None = None) -> jax.Array:
         """Give a head's output, by default the last's, as it meets the targets: without a 1x1 pixel that they lack."""
         heads, head = self.heads(targets), head or self.net.heads[-1]
         scores = heads.by_name(logits)[head]

@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
+from timl_jax._checks import ArraySource
 from timl_jax._errors import FileError
 from timl_jax.data import Transform
 from timl_jax.data.internal import ImageSource, describe_image
@@ -17,9 +19,10 @@ from timl_jax.model._heads import Heads
 from timl_jax.model._image_files import ImageFiles
 from timl_jax.model._prepared import Forward, Job
 from timl_jax.model._tiles import predict_tiles
+from timl_jax.net import Outputs
 
 
-def predict_arrays(model: Predictor, images: Any, batch_size: int | None) -> Any:
+def predict_arrays(model: Predictor, images: ArraySource | ImageFiles, batch_size: int | None) -> PyTree:
     """Predict for raw images that have been checked."""
     size = images.shape[2:] if hasattr(images, "shape") else model.raw_shape[1:]
     if size != model.raw_shape[1:] and _tiles.gives_maps(model):
@@ -30,13 +33,13 @@ def predict_arrays(model: Predictor, images: Any, batch_size: int | None) -> Any
     return jax.tree.map(lambda *each: np.concatenate(each)[: len(images)], *parts)
 
 
-def _predict(transform: Transform, heads: Heads, forward: Forward, images: jax.Array, count: jax.Array) -> Any:
+def _predict(transform: Transform, heads: Heads, forward: Forward, images: jax.Array, count: jax.Array) -> Outputs:
     return heads.predictions(forward(transform(images)))
 
 
 def predict_files(
     model: Predictor, sources: Sequence[ImageSource], batch_size: int | None = None, *, whole: bool = True
-) -> tuple[Any, dict[int, FileError]]:
+) -> tuple[PyTree, dict[int, FileError]]:
     """Give a result for every file and, by row, the errors of those that cannot be read, whose results mean nothing.
 
     Maps cover the `whole` of each image if asked, and those of different sizes come as a list.

@@ -10,13 +10,14 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jaxtyping import PyTree
 
 from timl_jax._checks import is_traced
 from timl_jax._programs import MOST_KEPT, cached_program
 from timl_jax.kernels import cpu_target
 from timl_jax.layers import Context, Layer
 from timl_jax.layers.internal import Arrays, PackedConv, Unlinked
-from timl_jax.net import CallOptions, Net, NetStep, call_net, check_images, pack_net, run_layers
+from timl_jax.net import CallOptions, Net, NetStep, Outputs, call_net, check_images, pack_net, run_layers
 
 Forward = Callable[[jax.Array], Any]
 
@@ -30,7 +31,7 @@ class Job(NamedTuple):
     `forward` runs `net` at test, and gives its output or that of one `layer`.
     """
 
-    fn: Callable[..., Any]
+    fn: Callable[..., PyTree]
     options: tuple[Hashable, ...]
     net: Net
     layer: str | None = None
@@ -47,7 +48,7 @@ class _PackedWeights(NamedTuple):
 @dataclasses.dataclass
 class _Entry:
     sources: list[jax.Array]
-    program: Callable[..., Any]
+    program: Callable[..., PyTree]
     weights: _PackedWeights
     names: Sequence[Hashable] = ()
     used: float = 0.0
@@ -57,7 +58,9 @@ _lock = threading.Lock()
 _entries = weakref.WeakKeyDictionary[object, dict[tuple[Job, int], _Entry]]()
 
 
-def prepared(job: Job, owner: object, weights: tuple[Arrays, Arrays], batch: int) -> tuple[Callable[..., Any], Any]:
+def prepared(
+    job: Job, owner: object, weights: tuple[Arrays, Arrays], batch: int
+) -> tuple[Callable[..., PyTree], PyTree]:
     """Give a job's `program(weights, *batch, count)`, and the weights for it. No copy outlives their `owner`."""
     # The dicts of a model can be changed in place, and JAX's arrays cannot. This is quicker than `jax.tree.leaves`.
     dicts = [own for tree in weights for own in tree.values()]
@@ -74,7 +77,7 @@ def prepared(job: Job, owner: object, weights: tuple[Arrays, Arrays], batch: int
     return entry.program, entry.weights
 
 
-def _entry(job: Job, weights: tuple[Arrays, Arrays], sources: list[Any], batch: int) -> _Entry | None:
+def _entry(job: Job, weights: tuple[Arrays, Arrays], sources: list[jax.Array], batch: int) -> _Entry | None:
     """Pack weights that are JAX's arrays on one CPU. NumPy's may change at any time."""
     if not all(isinstance(leaf, jax.Array) and not is_traced(leaf) for leaf in sources):
         return None
@@ -110,14 +113,14 @@ def _wanted(job: Job) -> tuple[str, ...]:
     return job.net.heads if job.layer is None else (job.layer,)
 
 
-def _plain(job: Job, weights: tuple[Arrays, Arrays], *batch: jax.Array) -> Any:
+def _plain(job: Job, weights: tuple[Arrays, Arrays], *batch: jax.Array) -> PyTree:
     def outputs(x: jax.Array) -> Arrays:
         return call_net(job.net, CallOptions(train=False), _wanted(job), *weights, x, None, None, {})[0]
 
     return job.fn(*job.options, functools.partial(_forward, outputs), *batch)
 
 
-def _packed(job: Job, layers: Sequence[tuple[Layer, str]], weights: _PackedWeights, *batch: jax.Array) -> Any:
+def _packed(job: Job, layers: Sequence[tuple[Layer, str]], weights: _PackedWeights, *batch: jax.Array) -> PyTree:
     net, steps = job.net, []
     for layer, owner in layers:
         own = {"store": weights.store} if isinstance(layer, PackedConv) else weights.params.get(layer.name, {})
@@ -130,6 +133,6 @@ def _packed(job: Job, layers: Sequence[tuple[Layer, str]], weights: _PackedWeigh
     return job.fn(*job.options, functools.partial(_forward, outputs), *batch)
 
 
-def _forward(outputs: Callable[[jax.Array], Arrays], x: jax.Array) -> Any:
+def _forward(outputs: Callable[[jax.Array], Arrays], x: jax.Array) -> Outputs:
     found = outputs(x)
     return found if len(found) > 1 else found.popitem()[1]

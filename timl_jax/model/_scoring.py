@@ -56,7 +56,12 @@ def evaluate_checked(
 
 
 def _scored(
-    objective: Objective, transform: Transform, forward: Forward, images: Any, targets: Any, count: Any
+    objective: Objective,
+    transform: Transform,
+    forward: Forward,
+    images: jax.Array,
+    targets: jax.Array,
+    count: jax.Array,
 ) -> tuple[Totals, _Examples]:
     """Score a batch. The targets that come back are those after any crop."""
     x, targets = transform.with_targets(images, targets, task=objective.task)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
+from jaxtyping import PyTree
 
 from timl_jax._errors import FileError, FormatError
 from timl_jax._files import PathLike, reading, replacing
@@ -33,7 +34,7 @@ def read_tensors(path: PathLike, what: str) -> tuple[dict[str, np.ndarray], dict
         return safetensors.numpy.load_file(resolved), metadata
 
 
-def named_leaves(prefix: str, tree: Any) -> Iterator[tuple[str, Any]]:
+def named_leaves(prefix: str, tree: PyTree) -> Iterator[tuple[str, PyTree]]:
     """Give each leaf with its path, such as `params/conv1/weight`."""
     for keys, leaf in jax.tree.leaves_with_path(tree):
         # Caffe's layer names hold slashes.
@@ -41,7 +42,7 @@ def named_leaves(prefix: str, tree: Any) -> Iterator[tuple[str, Any]]:
         yield "/".join([prefix, *parts]), leaf
 
 
-def flatten(**trees: Any) -> dict[str, np.ndarray]:
+def flatten(**trees: PyTree) -> dict[str, np.ndarray]:
     """Copy trees to the host in C order, the only one that safetensors writes correctly."""
     return {
         name: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf, order="C")
@@ -50,7 +51,7 @@ def flatten(**trees: Any) -> dict[str, np.ndarray]:
     }
 
 
-def unflatten(prefix: str, like: Any, tensors: Mapping[str, Any], path: PathLike) -> Any:
+def unflatten(prefix: str, like: PyTree, tensors: Mapping[str, Any], path: PathLike) -> PyTree:
     """Rebuild a tree with the structure and the shapes of `like`, using every tensor under `prefix`."""
     wanted, leaves = dict(named_leaves(prefix, like)), []
     if spare := [name for name in tensors if name.split("/")[0] == prefix and name not in wanted]:
@@ -65,5 +66,5 @@ def unflatten(prefix: str, like: Any, tensors: Mapping[str, Any], path: PathLike
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
-def _is_key(leaf: Any) -> bool:
+def _is_key(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

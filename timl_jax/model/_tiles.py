@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 from PIL import Image
 
 from timl_jax import _tasks
@@ -19,7 +20,7 @@ from timl_jax.data.internal import MAX_PIXELS, Framing
 from timl_jax.model._batching import Predictor, over_batches
 from timl_jax.model._heads import Heads
 from timl_jax.model._prepared import Forward, Job
-from timl_jax.net import Net
+from timl_jax.net import Net, Outputs
 
 
 def gives_maps(model: Predictor) -> bool:
@@ -40,7 +41,7 @@ def working_size(model: Predictor, size: Shape) -> Pair:
     return height, width
 
 
-def predict_tiles(model: Predictor, images: Any, batch_size: int | None, *, scaled: bool = False) -> Any:
+def predict_tiles(model: Predictor, images: Any, batch_size: int | None, *, scaled: bool = False) -> PyTree:
     """Give each head's maps for raw images, at their `working_size`. `scaled` says that they have it already."""
     if not scaled:
         framing = Framing(working_size(model, images.shape[2:]), 1.0, model.transform.interpolation)
@@ -77,7 +78,7 @@ def _for_tiles(transform: Transform) -> Transform:
     return Transform(mean=mean, scale=transform.scale, bgr=transform.bgr, mirror=transform.mirror)
 
 
-def _predict(transform: Transform, heads: Heads, forward: Forward, tiles: jax.Array, count: jax.Array) -> Any:
+def _predict(transform: Transform, heads: Heads, forward: Forward, tiles: jax.Array, count: jax.Array) -> Outputs:
     outputs = heads.by_name(heads.predictions(forward(transform(tiles))))
     order = -1 if transform.mirror == "always" else 1
     return {
@@ -86,7 +87,7 @@ def _predict(transform: Transform, heads: Heads, forward: Forward, tiles: jax.Ar
     }
 
 
-def at_size(maps: Any, size: Shape) -> Any:
+def at_size(maps: PyTree, size: Shape) -> PyTree:
     """Scale each head's batch of maps to a (height, width)."""
 
     def scaled(batch: np.ndarray) -> np.ndarray:

@@ -10,7 +10,11 @@ _MNIST, _CIFAR = (1, 28, 28), (3, 32, 32)
 
 
 def small(input_shape: Sequence[int] = _MNIST, num_classes: int = 10) -> Net:
-    """Build a compact 3x3 net for images of any size: it pools until they are at most 4 pixels a side."""
+    """Build a compact 3x3 net for images of any size: it pools until they are at most 4 pixels a side.
+
+    >>> timl.models.small((3, 50, 70), 5).output_shape
+    (5,)
+    """
     layers: list[L.Layer] = []
     side, stage = max(input_shape[1:]), 0
     while side > 4 or stage < 2:
@@ -23,7 +27,11 @@ def small(input_shape: Sequence[int] = _MNIST, num_classes: int = 10) -> Net:
 
 
 def lenet(input_shape: Sequence[int] = _MNIST, num_classes: int = 10) -> Net:
-    """Build Caffe's LeNet."""
+    """Build Caffe's LeNet.
+
+    >>> timl.models.lenet().output_shape
+    (10,)
+    """
     layers = [
         L.Conv(20, 5, weight_init=init.xavier(), name="conv1"),
         L.MaxPool(2, name="pool1"),
@@ -37,12 +45,20 @@ def lenet(input_shape: Sequence[int] = _MNIST, num_classes: int = 10) -> Net:
 
 
 def cifar10_quick(input_shape: Sequence[int] = _CIFAR, num_classes: int = 10) -> Net:
-    """Build Caffe's cifar10_quick, initialised for normalised input."""
+    """Build Caffe's cifar10_quick, initialised for normalised input.
+
+    >>> timl.models.cifar10_quick().output_shape
+    (10,)
+    """
     return Net(input_shape, [*_cifar10_stages([], []), L.Dense(64, name="ip1"), L.Dense(num_classes, name="ip2")])
 
 
 def cifar10_full(input_shape: Sequence[int] = _CIFAR, num_classes: int = 10) -> Net:
-    """Build Caffe's cifar10_full, initialised for normalised input."""
+    """Build Caffe's cifar10_full, initialised for normalised input.
+
+    >>> timl.models.cifar10_full().output_shape
+    (10,)
+    """
     norms = [[L.LRN(3, alpha=5e-5, within_channel=True, name=name)] for name in ("norm1", "norm2")]
     return Net(input_shape, [*_cifar10_stages(*norms), L.Dense(num_classes, name="ip1")])
 
@@ -64,7 +80,11 @@ def _cifar10_stages(after_first: Sequence[L.Layer], after_second: Sequence[L.Lay
 
 
 def alexnet(input_shape: Sequence[int] = (3, 227, 227), num_classes: int = 1000) -> Net:
-    """Build Caffe's AlexNet, with its groups and its LRN, initialised for normalised input."""
+    """Build Caffe's AlexNet, with its groups and its LRN, initialised for normalised input.
+
+    >>> timl.models.alexnet((3, 227, 227), 5).output_shape
+    (5,)
+    """
     layers = [
         *(L.Conv(96, 11, stride=4), L.Relu(), L.LRN(name="norm1"), L.MaxPool(3, stride=2, name="pool1")),
         *(
@@ -84,7 +104,11 @@ def alexnet(input_shape: Sequence[int] = (3, 227, 227), num_classes: int = 1000)
 
 
 def vgg(input_shape: Sequence[int] = _CIFAR, num_classes: int = 10) -> Net:
-    """Build a small VGG: three stages of two 3x3 convolutions with batch normalisation."""
+    """Build a small VGG: three stages of two 3x3 convolutions with batch normalisation.
+
+    >>> timl.models.vgg().output_shape
+    (10,)
+    """
     layers: list[L.Layer] = []
     for filters in (32, 64, 128):
         layers += [*_conv_norm_relu(filters), *_conv_norm_relu(filters), L.MaxPool(2)]
@@ -92,7 +116,11 @@ def vgg(input_shape: Sequence[int] = _CIFAR, num_classes: int = 10) -> Net:
 
 
 def separable(input_shape: Sequence[int] = _CIFAR, num_classes: int = 10) -> Net:
-    """Build a small depthwise-separable net, in the manner of MobileNet."""
+    """Build a small depthwise-separable net, in the manner of MobileNet.
+
+    >>> timl.models.separable().output_shape
+    (10,)
+    """
     layers, channels = _conv_norm_relu(32), 32
     for filters, stride in [(64, 2), (64, 1), (128, 2), (128, 1), (256, 2)]:
         layers += [*_conv_norm_relu(channels, stride=stride, groups=channels), *_conv_norm_relu(filters, 1)]
@@ -101,7 +129,11 @@ def separable(input_shape: Sequence[int] = _CIFAR, num_classes: int = 10) -> Net
 
 
 def resnet9(input_shape: Sequence[int] = _CIFAR, num_classes: int = 10) -> Net:
-    """Build the nine-layer residual net for small images."""
+    """Build the nine-layer residual net for small images.
+
+    >>> timl.models.resnet9().output_shape
+    (10,)
+    """
 
     def residual(filters: int, name: str) -> list[L.Layer]:
         branch = [*_conv_norm_relu(filters), *_conv_norm_relu(filters)[:-1], L.Relu(name=f"{name}.branch")]
@@ -121,7 +153,11 @@ def resnet9(input_shape: Sequence[int] = _CIFAR, num_classes: int = 10) -> Net:
 
 
 def unet(input_shape: Sequence[int] = (3, 128, 128), num_classes: int = 2) -> Net:
-    """Build a U-Net of four levels, which scores each pixel of an image of any size."""
+    """Build a U-Net of four levels, which scores each pixel of an image of any size.
+
+    >>> timl.models.unet((3, 50, 70), 4).output_shape
+    (4, 50, 70)
+    """
 
     def level(filters: int, name: str) -> list[L.Layer]:
         return [*_conv_norm_relu(filters), *_conv_norm_relu(filters)[:-1], L.Relu(name=name)]

@@ -13,7 +13,11 @@ _norm = functools.partial(L.LayerNorm, eps=1e-6)
 
 
 def convnext_tiny(input_shape: Sequence[int] = IMAGENET_SHAPE, num_classes: int = 1000) -> Net:
-    """Build ConvNeXt-Tiny. An image under 32 pixels a side is padded where it would otherwise run out."""
+    """Build ConvNeXt-Tiny. An image under 32 pixels a side is padded where it would otherwise run out.
+
+    >>> timl.models.convnext_tiny((3, 128, 128), 5).output_shape
+    (5,)
+    """
     side = min(input_shape[1:], default=0)
     layers = [_conv(96, 4, stride=4, padding="same" if side < 4 else 0, name="stem.0"), _norm(name="stem.1")]
     for stage, depth in enumerate((3, 3, 9, 3)):

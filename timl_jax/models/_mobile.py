@@ -23,7 +23,11 @@ class _Bottleneck(NamedTuple):
 
 
 def mobilenet_v3_small(input_shape: Sequence[int] = IMAGENET_SHAPE, num_classes: int = 1000) -> Net:
-    """Build MobileNetV3-Small."""
+    """Build MobileNetV3-Small.
+
+    >>> timl.models.mobilenet_v3_small((3, 128, 128), 5).output_shape
+    (5,)
+    """
     stages = [
         [_Bottleneck(3, 2, 16, 16, 8, L.Relu)],
         [_Bottleneck(3, 2, 72, 24, 0, L.Relu), _Bottleneck(3, 1, 88, 24, 0, L.Relu)],
@@ -35,7 +39,11 @@ def mobilenet_v3_small(input_shape: Sequence[int] = IMAGENET_SHAPE, num_classes:
 
 
 def mobilenet_v3_large(input_shape: Sequence[int] = IMAGENET_SHAPE, num_classes: int = 1000) -> Net:
-    """Build MobileNetV3-Large."""
+    """Build MobileNetV3-Large.
+
+    >>> timl.models.mobilenet_v3_large((3, 128, 128), 5).output_shape
+    (5,)
+    """
     stages = [
         [_Bottleneck(3, 1, 16, 16, 0, L.Relu)],
         [_Bottleneck(3, 2, 64, 24, 0, L.Relu), _Bottleneck(3, 1, 72, 24, 0, L.Relu)],
@@ -48,7 +56,11 @@ def mobilenet_v3_large(input_shape: Sequence[int] = IMAGENET_SHAPE, num_classes:
 
 
 def efficientnet_b0(input_shape: Sequence[int] = IMAGENET_SHAPE, num_classes: int = 1000) -> Net:
-    """Build EfficientNet-B0."""
+    """Build EfficientNet-B0.
+
+    >>> timl.models.efficientnet_b0((3, 128, 128), 5).output_shape
+    (5,)
+    """
     stages, channels = [[_Bottleneck(3, 1, 32, 16, 8, L.Silu)]], 16
     plan = [(3, 2, 24, 2), (5, 2, 40, 2), (3, 2, 80, 3), (5, 1, 112, 3), (5, 2, 192, 4), (3, 1, 320, 1)]
     for window, stride, filters, depth in plan:

@@ -4,7 +4,6 @@ import dataclasses
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from timl_jax import _checks
 from timl_jax._checks import IntOrPair
@@ -44,6 +43,10 @@ def pretrained(name: PathLike, *, size: IntOrPair | None = None) -> Model:
             other weights for one of those, such as "timm/resnet50.tv2_in1k"; or a folder that holds timm's
             `config.json` and `model.safetensors`.
         size: the (height, width) of its input. By default the one that it was trained at.
+
+    >>> model = timl.models.pretrained("mobilenet_v3_small", size=128)
+    >>> model.with_classes(["cat", "dog"]).net.output_shape
+    (2,)
     """
     wanted, fetch = None if size is None else _checks.pair("size", size), _source(name)
     path = fetch("config.json")
@@ -66,7 +69,8 @@ def pretrained(name: PathLike, *, size: IntOrPair | None = None) -> Model:
     except ArgumentError as error:
         raise ArgumentError(f"cannot build {name}: {error}") from None
     model = load_imagenet_weights(net, fetch("model.safetensors"), transform, whole=True)
-    labels = labels if isinstance(labels, list) else _imagenet_names() if classes == 1000 else None
+    if not isinstance(labels, list):
+        labels = _imagenet_names() if classes == 1000 else None
     return dataclasses.replace(model, class_names=labels and _distinct(labels))
 
 
@@ -103,7 +107,7 @@ def _imagenet_names() -> list[str] | None:
         return None
 
 
-def _distinct(names: Sequence[Any]) -> list[str]:
+def _distinct(names: Sequence[object]) -> list[str]:
     """Add its number to a repeated name: ImageNet has a crane that is a bird, and one that is a machine."""
     first = {name: number for number, name in reversed([*enumerate(map(str, names))])}
     return [name if first[name] == number else f"{name} ({number})" for number, name in enumerate(map(str, names))]

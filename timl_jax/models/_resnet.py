@@ -1,7 +1,7 @@
 """ResNets, with torchvision's layer names."""
 
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import overload
 
 from timl_jax import layers as L
 from timl_jax._files import PathLike
@@ -14,11 +14,16 @@ from timl_jax.net import Net
 def resnet18(input_shape: Sequence[int] = ..., num_classes: int = ...) -> Net: ...
 @overload
 def resnet18(input_shape: Sequence[int] = ..., num_classes: int = ..., *, weights: PathLike) -> Model: ...
-def resnet18(input_shape: Sequence[int] = IMAGENET_SHAPE, num_classes: int = 1000, *, weights: Any = None) -> Any:
+def resnet18(
+    input_shape: Sequence[int] = IMAGENET_SHAPE, num_classes: int = 1000, *, weights: PathLike | None = None
+) -> Net | Model:
     """Build ResNet-18, with torchvision's layer names.
 
     With `weights`, a safetensors file under torchvision's or timm's names, it returns a `Model` that has the
     preprocessing of timm's ResNets. If the file has another number of classes, the head is new.
+
+    >>> timl.models.resnet18((3, 128, 128), 5).output_shape
+    (5,)
     """
     net = _resnet(input_shape, num_classes, (2, 2, 2, 2), bottleneck=False)
     return net if weights is None else load_imagenet_weights(net, weights)
@@ -28,8 +33,14 @@ def resnet18(input_shape: Sequence[int] = IMAGENET_SHAPE, num_classes: int = 100
 def resnet50(input_shape: Sequence[int] = ..., num_classes: int = ...) -> Net: ...
 @overload
 def resnet50(input_shape: Sequence[int] = ..., num_classes: int = ..., *, weights: PathLike) -> Model: ...
-def resnet50(input_shape: Sequence[int] = IMAGENET_SHAPE, num_classes: int = 1000, *, weights: Any = None) -> Any:
-    """Build ResNet-50, with the stride on the 3x3 convolution. `weights` is as for `resnet18`."""
+def resnet50(
+    input_shape: Sequence[int] = IMAGENET_SHAPE, num_classes: int = 1000, *, weights: PathLike | None = None
+) -> Net | Model:
+    """Build ResNet-50, with the stride on the 3x3 convolution. `weights` is as for `resnet18`.
+
+    >>> timl.models.resnet50((3, 128, 128), 5).output_shape
+    (5,)
+    """
     net = _resnet(input_shape, num_classes, (3, 4, 6, 3), bottleneck=True)
     return net if weights is None else load_imagenet_weights(net, weights)
 

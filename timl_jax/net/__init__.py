@@ -1,6 +1,6 @@
 """Networks as data: the graph of layers, how it runs, and what it costs."""
 
-from timl_jax.net._call import CallOptions, call_net, check_images
+from timl_jax.net._call import CallOptions, Outputs, call_net, check_images
 from timl_jax.net._graph import INPUT, blaming, bounded_shape
 from timl_jax.net._identity import class_chooser, layer_probes, same_probes
 from timl_jax.net._lowering import NetStep
@@ -14,6 +14,7 @@ __all__ = [
     "CallOptions",
     "Net",
     "NetStep",
+    "Outputs",
     "blaming",
     "bounded_shape",
     "call_net",

@@ -18,6 +18,9 @@ from timl_jax.net import _graph
 from timl_jax.net._lowering import lower_net
 from timl_jax.net._steps import run_layers
 
+# The output of a net with one head, or those of several by name.
+Outputs = jax.Array | dict[str, jax.Array]
+
 
 class CallOptions(NamedTuple):
     """The static options of a call."""
@@ -54,9 +57,9 @@ def call_net(
     names: tuple[str, ...] | None,
     params: Arrays,
     state: Arrays,
-    x: Any,
-    key: Any,
-    mask: Any,
+    x: jax.Array,
+    key: jax.Array | None,
+    mask: jax.Array | None,
     perturb: Arrays,
 ) -> tuple[Any, Arrays]:
     """Give the net's output, or a dict of the outputs of the layers in `names`, and the new state."""

@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from timl_jax import _checks, _probes
 from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError
 from timl_jax.layers import Context, Layer
+from timl_jax.layers.internal import Arrays
 from timl_jax.net import _serialize
 from timl_jax.net._graph import Graph, blaming
 
@@ -66,8 +68,8 @@ def _gives(layer: Layer, probe: dict[str, Any]) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _fingerprint(layer: Layer, shapes: tuple[Shape, ...]) -> _probes.Fingerprint:
-    def drawn(tree: Any, positive: bool) -> Any:
-        def draw(seed: int, like: Any) -> np.ndarray:
+    def drawn(tree: PyTree, positive: bool) -> PyTree:
+        def draw(seed: int, like: jax.ShapeDtypeStruct) -> np.ndarray:
             x = _probes.numbers(like.shape, seed) if like.size > 1 else np.full(like.shape, -0.7)
             return (1 + np.abs(x) / 2 if positive or not _checks.is_float(like) else x).astype(like.dtype)
 
@@ -79,7 +81,7 @@ def _fingerprint(layer: Layer, shapes: tuple[Shape, ...]) -> _probes.Fingerprint
     inputs = [_probes.numbers((examples, *shape), seed) for seed, shape in enumerate(shapes, 2)]
 
     @jax.jit
-    def run(params: Any, state: Any, inputs: Any) -> jax.Array:
+    def run(params: Arrays, state: Arrays, inputs: Sequence[jax.Array]) -> jax.Array:
         return layer.apply(params, state, Context(seed=jax.random.key(0), conv_method="lax"), *inputs)[0]
 
     # Small and large values, and only positive ones for a layer that takes a root. A state may be a variance.

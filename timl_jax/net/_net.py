@@ -32,8 +32,7 @@ class Net(Graph):
         conv_method: the `method` of every convolution.
         shapes: one example's output shape by layer name.
 
-    >>> from timl_jax import layers as L
-    >>> Net((3, 32, 32), [L.Conv(8, 5), L.MaxPool(2), L.Relu(), L.Dense(10)]).shapes["maxpool1"]
+    >>> timl.Net((3, 32, 32), [L.Conv(8, 5), L.MaxPool(2), L.Relu(), L.Dense(10)]).shapes["maxpool1"]
     (8, 14, 14)
     """
 
@@ -53,8 +52,7 @@ class Net(Graph):
 
         It takes the same weights, unless a `Dense` layer reads a whole image or the channels differ.
 
-        >>> from timl_jax import layers as L
-        >>> Net((3, 32, 32), [L.Conv(8, 5)]).with_input_shape((50, 70))
+        >>> timl.Net((3, 32, 32), [L.Conv(8, 5)]).with_input_shape((50, 70))
         Net(3x50x70 -> 8x46x66, 1 layers)
         """
         sides = isinstance(shape, Sequence) and len(shape) == 2 and len(self.input_shape) == 3

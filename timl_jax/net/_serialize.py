@@ -32,7 +32,7 @@ def origin(layer: Layer) -> str:
 def layer_to_dict(layer: Layer) -> dict[str, Any]:
     """Write out every field, so that a later change of a default cannot change a saved net."""
 
-    def encode(field: str, value: Any) -> Any:
+    def encode(field: str, value: object) -> object:
         if isinstance(value, Initializer):
             return dataclasses.asdict(value)
         if isinstance(value, tuple):
@@ -49,7 +49,7 @@ def layer_to_dict(layer: Layer) -> dict[str, Any]:
     return kind | {field: encode(field, getattr(layer, field)) for field in fields}
 
 
-def by_origin(candidates: Sequence[Layer], entry: dict[str, Any]) -> Layer:
+def by_origin(candidates: Sequence[Layer], entry: dict[str, object]) -> Layer:
     """Choose the newest class that has the entry's origin, or else the newest of the only origin that there is."""
     origins = sorted(set(map(origin, candidates)))
     if len(origins) > 1 and entry.get("class") not in origins:
@@ -58,7 +58,7 @@ def by_origin(candidates: Sequence[Layer], entry: dict[str, Any]) -> Layer:
     return candidates[0]
 
 
-def net_arguments(fields: Any, choose: Chooser = by_origin, *, saved: bool = False) -> dict[str, Any]:
+def net_arguments(fields: object, choose: Chooser = by_origin, *, saved: bool = False) -> dict[str, Any]:
     """Turn a net's JSON values into the arguments of `Net`. Nothing is imported.
 
     A net that was `saved` ran with the flags that its maker wrote, such as `bias=None`, so those may be anything.
@@ -72,7 +72,7 @@ def net_arguments(fields: Any, choose: Chooser = by_origin, *, saved: bool = Fal
     return options | {"layers": [_layer(entry, choose, saved) for entry in fields["layers"]]}
 
 
-def _layer(entry: Any, choose: Chooser, saved: bool) -> Layer:
+def _layer(entry: object, choose: Chooser, saved: bool) -> Layer:
     if not isinstance(entry, dict) or not isinstance(entry.get("type"), str):
         raise ArgumentError(f'a layer must be an object with a "type", got {reprlib.repr(entry)}')
     kind = entry["type"]
@@ -95,7 +95,7 @@ def _layer(entry: Any, choose: Chooser, saved: bool) -> Layer:
     return choose(candidates, entry) if is_users(candidates[0]) else candidates[0]
 
 
-def _decode(value: Any, depth: int = 0) -> Any:
+def _decode(value: object, depth: int = 0) -> Any:
     if depth > _DEPTH:
         raise ArgumentError(f"a value is nested over {_DEPTH} deep")
     if isinstance(value, dict):

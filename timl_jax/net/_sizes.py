@@ -1,10 +1,12 @@
 """What a net costs: parameters, multiply-adds and memory."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from timl_jax import _checks
 from timl_jax import layers as L
@@ -26,7 +28,7 @@ class Memory(NamedTuple):
     testing_pooled: int
 
 
-def count_values(tree: Any) -> int:
+def count_values(tree: PyTree) -> int:
     """Count the numbers in a tree of arrays or shapes."""
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
 
@@ -56,11 +58,11 @@ def measure_memory(net: _graph.Graph, batch_size: int) -> Memory:
     """Do the work of `Net.memory`."""
     x = jax.ShapeDtypeStruct((_checks.integer("batch_size", batch_size), *net.input_shape), jnp.float32)
 
-    def loss(*arguments: Any) -> Any:
+    def loss(*arguments: PyTree) -> jax.Array | int:
         outputs, _ = call_net(net, CallOptions(train=True), None, *arguments, jax.random.key(0), None, {})
         return sum(jnp.square(output).sum() for output in jax.tree.leaves(outputs))
 
-    def keeping(*arguments: Any) -> Any:
+    def keeping(*arguments: PyTree) -> PyTree:
         readers = _graph.readers(net.layers)
         overwritten = {name for name, each in readers.items() if len(each) == 1 and isinstance(each[0], _IN_PLACE)}
         kept = tuple(layer.name for layer in net.layers if layer.name not in overwritten)
@@ -68,10 +70,10 @@ def measure_memory(net: _graph.Graph, batch_size: int) -> Memory:
         # Moving the channels back to the end cancels the transposes, and so the copies, at the net's edge.
         return [*map(channels_last, outputs.values())]
 
-    def testing(*arguments: Any) -> Any:
+    def testing(*arguments: PyTree) -> PyTree:
         return call_net(net, CallOptions(train=False), None, *arguments, None, None, {})[0]
 
-    def measure(fn: Any) -> int:
+    def measure(fn: Callable[..., PyTree]) -> int:
         used: Any = jax.jit(fn, keep_unused=True).lower(*net.weight_shapes, x).compile().memory_analysis()
         return used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
 

@@ -28,12 +28,20 @@ FUSIBLE: dict[str, Callable[[Array], Array]] = {
 
 @operator()
 def sigmoid(x: Real[ArrayLike, "*shape"]) -> Float[Array, "*shape"]:
-    """Compute `1 / (1 + exp(-x))`. Unlike `jax.nn.sigmoid`, it also takes integers."""
+    """Compute `1 / (1 + exp(-x))`. Unlike `jax.nn.sigmoid`, it also takes integers.
+
+    >>> timl.sigmoid(0).item()
+    0.5
+    """
     return jax.nn.sigmoid(_checks.widened(x)).astype(_checks.floating(x).dtype)
 
 
 def linear(x: Real[ArrayLike, "*shape"]) -> Real[Array, "*shape"]:
-    """Return `x` unchanged."""
+    """Return `x` unchanged.
+
+    >>> timl.linear(jnp.array([-1.0, 2.0]))
+    Array([-1.,  2.], dtype=float32)
+    """
     return jnp.asarray(x)
 
 
@@ -42,6 +50,11 @@ def noisy_relu(key: PRNGKeyArray | None, x: Real[ArrayLike, "*shape"], *, train:
     """Compute `max(0, x + noise)`, with normal noise of variance `sigmoid(x)`. At test it is `relu`.
 
     TIML names this activation `Nrelu` without defining it; this is the usual reading.
+
+    >>> bool((timl.noisy_relu(jax.random.key(0), jnp.zeros(100)) >= 0).all())
+    True
+    >>> timl.noisy_relu(None, jnp.array([-1.0, 2.0]), train=False)
+    Array([0., 2.], dtype=float32)
     """
     x = _checks.floating(x)
     if not train:
@@ -57,7 +70,7 @@ def softmax(
 ) -> Float[Array, "*shape"]:
     """Compute `exp(x) / Σ exp(x)`: over the last axis of a vector or matrix, and over the channels of images.
 
-    >>> softmax(jnp.array([1e4, 1e4]))
+    >>> timl.softmax(jnp.array([1e4, 1e4]))
     Array([0.5, 0.5], dtype=float32)
     """
     x = _checks.floating(x)
@@ -71,7 +84,7 @@ def softmax(
 def sigmoid_derivative(x: Real[ArrayLike, "*shape"]) -> Float[Array, "*shape"]:
     """Compute `sigmoid(x) · sigmoid(-x)`, which keeps its accuracy in both tails.
 
-    >>> sigmoid_derivative(0.0).item()
+    >>> timl.sigmoid_derivative(0.0).item()
     0.25
     """
     wide = _checks.widened(x)
@@ -80,12 +93,20 @@ def sigmoid_derivative(x: Real[ArrayLike, "*shape"]) -> Float[Array, "*shape"]:
 
 @operator()
 def tanh_derivative(x: Real[ArrayLike, "*shape"]) -> Float[Array, "*shape"]:
-    """Compute `1 - tanh(x)²`, accurately in both tails."""
+    """Compute `1 - tanh(x)²`, accurately in both tails.
+
+    >>> timl.tanh_derivative(0.0).item()
+    1.0
+    """
     return (4 * sigmoid_derivative(2 * _checks.widened(x))).astype(_checks.floating(x).dtype)
 
 
 @operator()
 def relu_derivative(x: Real[ArrayLike, "*shape"]) -> Float[Array, "*shape"]:
-    """Give 1 where `x` is positive, and 0 where it is zero or negative. NaN stays NaN."""
+    """Give 1 where `x` is positive, and 0 where it is zero or negative. NaN stays NaN.
+
+    >>> timl.relu_derivative(jnp.array([-1.0, 0.0, 2.0]))
+    Array([0., 0., 1.], dtype=float32)
+    """
     x = _checks.floating(x)
     return jnp.where(jnp.isnan(x), jnp.nan, x > 0).astype(x.dtype)

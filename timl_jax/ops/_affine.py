@@ -1,11 +1,10 @@
 """The arithmetic of normalising in XLA, with a gradient that it runs in few passes."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from timl_jax.ops._fusion import stored
+from timl_jax.ops._native import ArrayList
 
 
 @jax.custom_jvp
@@ -15,7 +14,7 @@ def affine(x: jax.Array, mean: jax.Array, gain: jax.Array, offset: jax.Array) ->
 
 
 @affine.defjvp
-def _affine_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _affine_jvp(primals: ArrayList, tangents: ArrayList) -> tuple[jax.Array, jax.Array]:
     (x, mean, gain, _), (x_tangent, mean_tangent, gain_tangent, offset_tangent) = primals, tangents
     # The gradients of the mean and the offset share one sum. `mean - x` is not the forward pass's `x - mean`,
     # so XLA fuses it into the other sum and does not write it out.

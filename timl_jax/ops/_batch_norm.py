@@ -45,7 +45,7 @@ def batch_norm_stats(
         where: one flag an example; those that are false are left out.
         axis_name: an axis of `shard_map` or `vmap` that the statistics span.
 
-    >>> batch_norm_stats(jnp.array([[9999.0], [10003.0]]), eps=0)
+    >>> timl.batch_norm_stats(jnp.array([[9999.0], [10003.0]]), eps=0)
     BatchStats(mean=Array([10001.], dtype=float32), invstd=Array([0.5], dtype=float32))
     """
     x = jnp.asarray(x)
@@ -74,7 +74,7 @@ def merge_batch_norm_stats(
 
     The result has the `eps` that the parts were given. A part with a count of zero is ignored.
 
-    >>> merge_batch_norm_stats(jnp.array([[0.0], [4.0]]), jnp.ones((2, 1)), [3, 1])
+    >>> timl.merge_batch_norm_stats(jnp.array([[0.0], [4.0]]), jnp.ones((2, 1)), [3, 1])
     BatchStats(mean=Array([1.], dtype=float32), invstd=Array([0.5], dtype=float32))
     """
     if not _checks.is_traced(*jax.tree.leaves(counts)):
@@ -111,13 +111,13 @@ def batch_norm(
     """Normalise each channel: `(x - mean) · invstd · scale + bias`.
 
     >>> x = jnp.array([[1.0], [5.0]])
-    >>> batch_norm(x, *batch_norm_stats(x, eps=0)).ravel()
+    >>> timl.batch_norm(x, *timl.batch_norm_stats(x, eps=0)).ravel()
     Array([-1.,  1.], dtype=float32)
     """
     x = _checks.floating(x)
     axis = _channel_axis(x, channel_axis)
 
-    def per_channel(name: str, values: Any) -> jax.Array:
+    def per_channel(name: str, values: ArrayLike) -> jax.Array:
         values = _checks.widened(values)
         if values.shape != (x.shape[axis],):
             raise ArgumentError(f"{name} must have shape ({x.shape[axis]},) to fit x {x.shape}, got {values.shape}")

@@ -16,7 +16,7 @@ from timl_jax._windows import Padding, Windows
 from timl_jax.kernels import Columns, Kernel, Target
 from timl_jax.ops import _native, _taps
 from timl_jax.ops._layout import Axes, Layout
-from timl_jax.ops._native import run_operation
+from timl_jax.ops._native import ArrayList, run_operation
 from timl_jax.ops._operator import operator
 
 
@@ -34,7 +34,7 @@ def im2col_indices(
 
     The table is for one channel of an image of `size`, and serves every channel.
 
-    >>> im2col_indices((1, 2), (1, 2), padding=(0, 1))
+    >>> timl.im2col_indices((1, 2), (1, 2), padding=(0, 1))
     Array([[-1,  0,  1],
            [ 0,  1, -1]], dtype=int32)
     """
@@ -61,7 +61,7 @@ def im2col(
 
     Give either a `window` with its options, or a table of `indices` like that of `im2col_indices`.
 
-    >>> im2col(jnp.array([[[1.0, 2.0, 3.0]]]), (1, 2))
+    >>> timl.im2col(jnp.array([[[1.0, 2.0, 3.0]]]), (1, 2))
     Array([[1., 2.],
            [2., 3.]], dtype=float32)
     """
@@ -84,7 +84,7 @@ def col2im(
 ) -> Float[Array, "*batch channels height width"]:
     """Add columns back into images of `size`: the adjoint of `im2col`, with the same options.
 
-    >>> col2im(jnp.ones((2, 2)), (1, 3), (1, 2))
+    >>> timl.col2im(jnp.ones((2, 2)), (1, 3), (1, 2))
     Array([[[1., 2., 1.]]], dtype=float32)
     """
     if indices is not None:
@@ -92,7 +92,7 @@ def col2im(
     return _col2im(columns, indices, size, window, stride, padding, dilation, flip, layout)
 
 
-def _check_table(indices: Any, size: Pair, window: IntOrPair | None) -> None:
+def _check_table(indices: ArrayLike, size: Pair, window: IntOrPair | None) -> None:
     if window is not None or np.ndim(indices) != 2:
         raise ArgumentError("indices must be a (taps, windows) matrix, given in place of a window")
     _checks.indices("indices", indices, -1, size[0] * size[1])
@@ -107,7 +107,14 @@ def _unfold(x: jax.Array, windows: Windows, flip: bool) -> jax.Array:
 
 @operator(2)
 def _im2col(
-    x: Any, indices: Any, window: Any, stride: Any, padding: Any, dilation: Any, flip: bool, layout: Layout
+    x: Any,
+    indices: Any,
+    window: Any,
+    stride: IntOrPair,
+    padding: Padding,
+    dilation: IntOrPair,
+    flip: bool,
+    layout: Layout,
 ) -> jax.Array:
     x = _checks.floating(x)
     x = Axes.of(x, layout).move(x, Axes.of(x, "NCHW"))
@@ -124,11 +131,11 @@ def _im2col(
 def _col2im(
     columns: Any,
     indices: Any,
-    size: Any,
+    size: IntOrPair,
     window: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
+    stride: IntOrPair,
+    padding: Padding,
+    dilation: IntOrPair,
     flip: bool,
     layout: Layout,
 ) -> jax.Array:
@@ -180,7 +187,7 @@ def _in_kernel(move: _Move, x: jax.Array) -> jax.Array:
 
 
 @_in_kernel.defjvp
-def _in_kernel_jvp(move: _Move, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _in_kernel_jvp(move: _Move, primals: ArrayList, tangents: ArrayList) -> tuple[jax.Array, jax.Array]:
     return _in_kernel(move, *primals), _native.adjoint(_Move(move.of, not move.fold), [], tangents)[0]
 
 

@@ -27,7 +27,7 @@ def cross_entropy(
 
     A label out of range is an error, or NaN under `jit`. Labels may also be class probabilities.
 
-    >>> cross_entropy(jnp.zeros((1, 2)), jnp.array([1]))
+    >>> timl.cross_entropy(jnp.zeros((1, 2)), jnp.array([1]))
     Array(0.6931472, dtype=float32)
     """
     return _cost(logits, _checked(logits, labels, layout), cross_entropy_terms, jnp.mean, reduce, layout)
@@ -36,7 +36,11 @@ def cross_entropy(
 def multinomial_cross_entropy(
     probs: Real[ArrayLike, "..."], labels: Real[ArrayLike, "..."], *, reduce: bool = True, layout: Layout = "NCHW"
 ) -> Float[Array, "..."]:
-    """Like `cross_entropy`, from probabilities. A probability of zero counts as the smallest normal float."""
+    """Like `cross_entropy`, from probabilities. A probability of zero counts as the smallest normal float.
+
+    >>> round(timl.multinomial_cross_entropy(jnp.array([[0.5, 0.5]]), jnp.array([1])).item(), 3)
+    0.693
+    """
     return _cost(probs, _checked(probs, labels, layout), _multinomial_terms, jnp.mean, reduce, layout)
 
 
@@ -47,7 +51,7 @@ def mean_square_error(
 
     Labels count as one-hot targets.
 
-    >>> mean_square_error(jnp.array([[0.0, 3.0]]), jnp.array([1]))
+    >>> timl.mean_square_error(jnp.array([[0.0, 3.0]]), jnp.array([1]))
     Array(2., dtype=float32)
     """
     return _cost(x, _checked(x, targets, layout), square_error_terms, jnp.sum, reduce, layout)
@@ -65,7 +69,7 @@ def cross_entropy_terms(logits: jax.Array, targets: jax.Array, axis: int) -> jax
 def square_error_terms(x: jax.Array, targets: jax.Array, axis: int) -> jax.Array:
     """Give half the squared distance at each label's place."""
     x = _checks.widened(x)
-    poison: Any = 1
+    poison: ArrayLike = 1
     if targets.shape != x.shape:
         labels, poison = _labels(x, targets, axis)
         targets = labels == jax.lax.broadcasted_iota(int, x.shape, axis)
@@ -107,7 +111,7 @@ def _labels(scores: jax.Array, labels: jax.Array, axis: int) -> tuple[jax.Array,
     return jnp.expand_dims(labels, axis), jnp.where(known, 1, jnp.nan).astype(scores.dtype)
 
 
-def _checked(scores: Any, targets: Any, layout: Layout) -> Any:
+def _checked(scores: ArrayLike, targets: ArrayLike, layout: Layout) -> Any:
     if not _checks.is_traced(targets):
         shape, values = np.shape(scores), np.asarray(targets)
         if values.dtype.kind in "iu" and values.ndim == len(shape) - 1:
@@ -116,7 +120,14 @@ def _checked(scores: Any, targets: Any, layout: Layout) -> Any:
 
 
 @operator(2)
-def _cost(scores: Any, targets: Any, terms: Terms, over_pixels: Any, reduce: bool, layout: Layout) -> jax.Array:
+def _cost(
+    scores: ArrayLike,
+    targets: ArrayLike,
+    terms: Terms,
+    over_pixels: Callable[..., jax.Array],
+    reduce: bool,
+    layout: Layout,
+) -> jax.Array:
     scores = jnp.asarray(scores)
     values = terms(scores, jnp.asarray(targets), class_axis(scores.ndim, layout))
     if scores.ndim >= 3:

@@ -29,7 +29,7 @@ def dropout(
 
     In place of a key, `draws` may give uniform numbers in [0, 1]: a value is kept where `draws >= rate`.
 
-    >>> dropout(None, jnp.ones(2), 0.5, draws=jnp.array([0.1, 0.9])).output
+    >>> timl.dropout(None, jnp.ones(2), 0.5, draws=jnp.array([0.1, 0.9])).output
     Array([0., 2.], dtype=float32)
     """
     if (key is None) == (draws is None):
@@ -40,12 +40,16 @@ def dropout(
 def undo_dropout(
     cotangent: Real[ArrayLike, "*shape"], mask: Bool[ArrayLike, "*shape"], rate: Float[ArrayLike, ""]
 ) -> Float[Array, "*shape"]:
-    """Run `dropout` backward, with the mask that it gave."""
+    """Run `dropout` backward, with the mask that it gave.
+
+    >>> timl.undo_dropout(jnp.ones(2), jnp.array([False, True]), 0.5)
+    Array([0., 2.], dtype=float32)
+    """
     return _masked(cotangent, mask, _checks.within("rate", rate, 0, 1))
 
 
 @operator(4)
-def _dropout(key: Any, x: Any, rate: Any, draws: Any) -> Dropped:
+def _dropout(key: Any, x: ArrayLike, rate: Any, draws: ArrayLike | None) -> Dropped:
     x = _checks.floating(x)
     draws = jax.random.uniform(key, x.shape) if draws is None else jnp.asarray(draws)
     _checks.same_shape(x=x, draws=draws)
@@ -54,7 +58,7 @@ def _dropout(key: Any, x: Any, rate: Any, draws: Any) -> Dropped:
 
 
 @operator(3)
-def _masked(x: Any, mask: Any, rate: Any) -> jax.Array:
+def _masked(x: ArrayLike, mask: ArrayLike, rate: ArrayLike) -> jax.Array:
     x, mask = _checks.floating(x), jnp.asarray(mask)
     _checks.same_shape(cotangent=x, mask=mask)
     return (jnp.where(mask, _checks.widened(x), 0) / jnp.where(rate == 1, 1, 1 - rate)).astype(x.dtype)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from timl_jax.kernels import Kernel, LayerNormKernels, Target
 from timl_jax.ops import _native
 from timl_jax.ops._finish import finish_by_batch
 from timl_jax.ops._layout import along
-from timl_jax.ops._native import run_operation
+from timl_jax.ops._native import ArrayList, run_operation
 
 
 def group_norm(x: jax.Array, scale: ArrayLike, bias: ArrayLike, groups: int, eps: float) -> jax.Array:
@@ -66,5 +65,5 @@ def _layer_norm(norm: LayerNormKernels, x: jax.Array, scale: jax.Array, bias: ja
 
 
 @_layer_norm.defjvp
-def _layer_norm_jvp(norm: LayerNormKernels, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _layer_norm_jvp(norm: LayerNormKernels, primals: ArrayList, tangents: ArrayList) -> tuple[jax.Array, jax.Array]:
     return _layer_norm(norm, *primals), _native.adjoint(_Backward(norm), primals[:2], tangents)[0]

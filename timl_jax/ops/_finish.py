@@ -6,11 +6,12 @@ Arrays have the channels last, and go by the names that `kernels.finish.Finish` 
 import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import PyTree
 
 from timl_jax import _checks
 from timl_jax.kernels import Finish, Kernel, Pool, Target
@@ -139,7 +140,7 @@ def _fixed(steps: Finish, arrays: Named) -> jax.Array:
 
 
 @_fixed.defjvp
-def _fixed_jvp(steps: Finish, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _fixed_jvp(steps: Finish, primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
     arrays, moves = primals[0], dict(tangents[0])
     if "mean" in moves:
         moves["offset"] = moves.get("offset", 0) - moves.pop("mean") * arrays["gain"]
@@ -156,7 +157,7 @@ def _passed_on(steps: Finish, moves: Named, names: Sequence[str]) -> list[jax.Ar
 
 
 def _with_statistics(
-    population: Population, eps: float, arrays: Named, scale: jax.Array, mask: Any
+    population: Population, eps: float, arrays: Named, scale: jax.Array, mask: jax.Array | None
 ) -> tuple[Named, jax.Array]:
     mean, variance = moments(arrays["x"], mask, population)
     return arrays | {"mean": mean, "gain": _gain(scale, variance, eps)}, variance
@@ -164,14 +165,16 @@ def _with_statistics(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _by_batch(
-    steps: Finish, population: Population, eps: float, arrays: Named, scale: jax.Array, mask: Any
+    steps: Finish, population: Population, eps: float, arrays: Named, scale: jax.Array, mask: jax.Array | None
 ) -> WithStatistics:
     arrays, variance = _with_statistics(population, eps, arrays, scale, mask)
     return WithStatistics(_run(steps, arrays, differentiated=False)["y"], arrays["mean"], variance)
 
 
 @_by_batch.defjvp
-def _by_batch_jvp(steps: Finish, population: Population, eps: float, primals: Any, tangents: Any) -> Any:
+def _by_batch_jvp(
+    steps: Finish, population: Population, eps: float, primals: PyTree, tangents: PyTree
+) -> tuple[PyTree, PyTree]:
     # Reverse mode runs this from the bottom up: one pass for the sums, their exchange, and one pass for x's gradient.
     mask, (moves, scale_move, _) = primals[2], tangents
     arrays, variance = _with_statistics(population, eps, *primals)

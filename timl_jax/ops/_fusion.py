@@ -4,6 +4,7 @@ Left alone, it fuses a gather with all that leads up to it, and so computes each
 reads it. It also fuses the reshape before a matrix product, and then cannot vectorise the loop.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 
 _stored_p = Primitive("timl_stored")
@@ -31,12 +33,12 @@ def is_partitioned(context: Any) -> bool:
     return getattr(axes, "num_devices", 1) > 1
 
 
-def is_exported(context: Any) -> bool:
+def is_exported(context: mlir.LoweringRuleContext) -> bool:
     """Tell whether the program that is being lowered is for `jax.export`, and so must be portable."""
     return context.module_context.lowering_parameters.for_export
 
 
-def _call(*arrays: jax.Array) -> Any:
+def _call(*arrays: jax.Array) -> Sequence[jax.Array]:
     # jax 0.12 would otherwise turn the transpose before a barrier into a layout, and copy after the barrier.
     arrays = tuple(with_layout_constraint(x, Layout(tuple(range(x.ndim)))) for x in arrays)
     # jax 0.10 drops a bare barrier before it fuses, but keeps a call that may not be inlined.
@@ -44,7 +46,7 @@ def _call(*arrays: jax.Array) -> Any:
         return _barrier(arrays)
 
 
-def _lower_on_cpu(context: Any, *arrays: Any) -> Any:
+def _lower_on_cpu(context: mlir.LoweringRuleContext, *arrays: ir.Value) -> Sequence[ir.Value]:
     return arrays if is_partitioned(context) or is_exported(context) else mlir.lower_fun(_call)(context, *arrays)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from timl_jax.kernels import Kernel, LrnKernels, Target
 from timl_jax.ops import _native, _taps
 from timl_jax.ops._fusion import stored
 from timl_jax.ops._layout import Axes, Layout
-from timl_jax.ops._native import run_operation
+from timl_jax.ops._native import ArrayList, run_operation
 from timl_jax.ops._operator import operator
 
 
@@ -47,7 +47,7 @@ class Neighbours(NamedTuple):
             if axis < x.ndim - 1:
                 x = _taps.add_rows(x, shifts[:, None] + np.arange(length), axis)
             else:  # a gather along the innermost axis does not vectorise
-                padded = stored(jnp.pad(x, [(0, 0)] * axis + [(-shifts[0], shifts[-1])]))
+                padded = stored(jnp.pad(x, [(0, 0)] * axis + [(-int(shifts[0]), int(shifts[-1]))]))
                 shifted = functools.partial(lax.dynamic_slice_in_dim, padded, slice_size=length, axis=axis)
                 x = _taps.reduce_rows(shifted, jnp.add, shifts - shifts[0])
         return x / self.size ** len(self.axes)
@@ -69,7 +69,7 @@ def lrn(
     The mean is over `size` neighbouring channels, or over `size` by `size` pixels if `within_channel`.
     Neighbours past the edge count as zero.
 
-    >>> lrn(jnp.full((1, 1, 1), 3.0), size=1, alpha=1.0, beta=0.5, k=7.0)
+    >>> timl.lrn(jnp.full((1, 1, 1), 3.0), size=1, alpha=1.0, beta=0.5, k=7.0)
     Array([[[0.75]]], dtype=float32)
     """
     x = _checks.floating(x)
@@ -87,7 +87,11 @@ def lrn_with_denominator(
     within_channel: bool = False,
     layout: Layout = "NCHW",
 ) -> Normalized:
-    """Run `lrn`, and also give its `d`, in float32 or wider, for `undo_lrn`."""
+    """Run `lrn`, and also give its `d`, in float32 or wider, for `undo_lrn`.
+
+    >>> timl.lrn_with_denominator(jnp.full((1, 1, 1), 3.0), size=1, alpha=1.0, k=7.0).denominator
+    Array([[[16.]]], dtype=float32)
+    """
     x = _checks.floating(x)
     return _with_denominator(x, Neighbours.of(size, within_channel, Axes.of(x, layout)), alpha, beta, k)
 
@@ -104,7 +108,13 @@ def undo_lrn(
     within_channel: bool = False,
     layout: Layout = "NCHW",
 ) -> Float[Array, "*batch channels height width"]:
-    """Run `lrn` backward, from its input and the denominator that `lrn_with_denominator` gave."""
+    """Run `lrn` backward, from its input and the denominator that `lrn_with_denominator` gave.
+
+    >>> x, options = jnp.full((1, 1, 1), 3.0), {"size": 1, "alpha": 1.0, "beta": 0.5}
+    >>> y, denominator = timl.lrn_with_denominator(x, k=7.0, **options)
+    >>> round(timl.undo_lrn(jnp.full_like(y, 64), x, denominator, **options).item(), 3)
+    7.0
+    """
     dtype = _checks.floating(cotangent).dtype
     g, wide, d = map(_checks.widened, (cotangent, x, denominator))
     _checks.same_shape(cotangent=g, x=wide, denominator=d)
@@ -149,7 +159,7 @@ def _with_usual_power(of: LrnKernels, x: jax.Array) -> jax.Array:
 
 
 @_with_usual_power.defjvp
-def _with_usual_power_jvp(of: LrnKernels, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _with_usual_power_jvp(of: LrnKernels, primals: ArrayList, tangents: ArrayList) -> tuple[jax.Array, jax.Array]:
     y, s = run_operation(_Pass(of, with_s=True), *primals)
     return y, _native.adjoint(_Pass(of, backward=True), [*primals, s], tangents)[0]
 
@@ -174,7 +184,7 @@ def _window_mean(x: jax.Array, neighbours: Neighbours) -> jax.Array:
 
 
 @_window_mean.defjvp
-def _window_mean_jvp(neighbours: Neighbours, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _window_mean_jvp(neighbours: Neighbours, primals: ArrayList, tangents: ArrayList) -> tuple[jax.Array, jax.Array]:
     y = _window_mean(primals[0], neighbours)
     return y, _taps.tangent_from(functools.partial(neighbours.mean, adjoint=True), y, tangents[0])
 

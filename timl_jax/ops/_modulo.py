@@ -7,16 +7,16 @@ values: in a kernel for float32 and int32, and in XLA for narrower dtypes and di
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from timl_jax import _checks
 from timl_jax.kernels import Buffer, Kernel, Target, remainder_kernel
 from timl_jax.ops import _native
-from timl_jax.ops._native import run_operation
+from timl_jax.ops._native import ArrayList, run_operation
 
 _Binary = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -96,7 +96,7 @@ def _of_floats(x: jax.Array, divisor: jax.Array) -> jax.Array:
 
 
 @of_floats.defjvp
-def _of_floats_jvp(in_place: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _of_floats_jvp(in_place: bool, primals: ArrayList, tangents: ArrayList) -> tuple[jax.Array, jax.Array]:
     (x, divisor), (x_tangent, divisor_tangent) = primals, tangents
     result = of_floats(x, divisor, False)
     quotient = jnp.round((_checks.widened(x) - result) / divisor)
@@ -156,7 +156,7 @@ def _fmod_distance(x: jax.Array, size: jax.Array, opposite: jax.Array) -> jax.Ar
     return (jnp.where(opposite & (rest != 0), back, rest) / scale).astype(size.dtype)
 
 
-def _split(x: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array | None]:
+def _split(x: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array | None]:
     """Return `|x|` as floats: in one part, or in two for integers too long for the mantissa."""
     if _checks.is_float(x) or x.dtype.itemsize < 4:
         return jnp.abs(x.astype(dtype)), None

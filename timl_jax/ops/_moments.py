@@ -3,17 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from timl_jax._checks import Shape
 from timl_jax.kernels import Kernel, Target, moments_kernel
 from timl_jax.ops import _native
 from timl_jax.ops._layout import along
-from timl_jax.ops._native import run_operation
+from timl_jax.ops._native import ArrayList, run_operation
 
 
 class Population(NamedTuple):
@@ -34,7 +36,7 @@ class Population(NamedTuple):
             x = jnp.where(along(where, 0, x.ndim), x, 0)
         return self.shared(x.sum([axis for axis in range(x.ndim) if axis != self.channel_axis]))
 
-    def size(self, x: jax.Array, where: jax.Array | None) -> Any:
+    def size(self, x: jax.Array, where: jax.Array | None) -> ArrayLike:
         """Count each channel's values, on every device."""
         examples = len(x) if where is None else where.sum(dtype=jnp.promote_types(x.dtype, jnp.float32))
         return self.across(examples) * (x.size / x.shape[self.channel_axis] / len(x))
@@ -52,7 +54,7 @@ class Population(NamedTuple):
         sums = self.across(sums)
         return sums if self.width == 1 else sums.reshape(-1, self.width).mean(1).repeat(self.width)
 
-    def across(self, x: Any) -> Any:
+    def across(self, x: PyTree) -> PyTree:
         """Sum over the devices."""
         return x if self.axis_name is None else lax.psum(x, self.axis_name)
 
@@ -94,7 +96,7 @@ def moments(x: jax.Array, where: jax.Array | None, population: Population) -> tu
 
 
 @moments.defjvp
-def _moments_jvp(population: Population, primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _moments_jvp(population: Population, primals: ArrayList, tangents: ArrayList) -> tuple[PyTree, PyTree]:
     (x, where), (tangent, _) = primals, tangents
     mean, variance = moments(x, where, population)
     if where is not None:  # a NaN that is left out must not reach the gradient either

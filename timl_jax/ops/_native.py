@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 
 from timl_jax.kernels import Buffer, Kernel, Target, cpu_target, launcher
@@ -65,7 +66,7 @@ def varying_alike(arrays: ArrayList) -> list[jax.Array]:
     return [lax.pcast(x, axes, to="varying") if axes else x for x, axes in zip(arrays, missing, strict=True)]
 
 
-def lowering_target(context: Any) -> Target | None:
+def lowering_target(context: mlir.LoweringRuleContext) -> Target | None:
     """Describe the CPU, if the program that is being lowered for it may use kernels."""
     if is_exported(context) or is_partitioned(context) or not all(map(is_whole, context.avals_in)):
         return None
@@ -88,7 +89,9 @@ def _results(operation: Operation, fixed: int | None) -> Sequence[Buffer]:
 
 
 @_native_p.def_abstract_eval
-def _abstract_eval(*avals: Any, operation: Operation, fixed: int | None, stacked: int) -> list[Any]:
+def _abstract_eval(
+    *avals: jax.core.ShapedArray, operation: Operation, fixed: int | None, stacked: int
+) -> list[jax.core.ShapedArray]:
     like = avals[0]
     whole = like.sharding.update(spec=jax.P())
     return [
@@ -107,13 +110,15 @@ def _plain(*arrays: jax.Array, operation: Operation, fixed: int | None, stacked:
     return list(linear(list(arrays[fixed:])))
 
 
-def _jvp(primals: Any, tangents: Any, **options: Any) -> Any:
+def _jvp(primals: ArrayList, tangents: ArrayList, **options: Any) -> tuple[ArrayList, ArrayList]:
     moving = [place for place, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
     function = _of_some(primals, moving, options)
     return jax.jvp(function, [primals[place] for place in moving], [tangents[place] for place in moving])
 
 
-def _transpose(cotangents: Any, *operands: Any, operation: Operation, fixed: int | None, stacked: int) -> list[Any]:
+def _transpose(
+    cotangents: ArrayList, *operands: Any, operation: Operation, fixed: int | None, stacked: int
+) -> list[jax.Array | None]:
     cotangents, options = [*map(ad.instantiate_zeros, cotangents)], {"operation": operation, "stacked": stacked}
     wanted = [place for place, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
     if fixed is None:
@@ -125,12 +130,14 @@ def _transpose(cotangents: Any, *operands: Any, operation: Operation, fixed: int
     return [found[place] if place in wanted else None for place in range(len(operands))]
 
 
-def _of_some(operands: Sequence[Any], places: Sequence[int], options: dict[str, Any]) -> Callable[..., ArrayList]:
+def _of_some(operands: Sequence[jax.Array], places: Sequence[int], options: dict[str, Any]) -> Callable[..., ArrayList]:
     """Give the plain form as a function of some of its operands."""
     return lambda *some: _plain(*(dict(enumerate(operands)) | dict(zip(places, some, strict=True))).values(), **options)
 
 
-def _batch(arrays: Any, axes: Any, *, stacked: int, **options: Any) -> tuple[ArrayList, list[int]]:
+def _batch(
+    arrays: ArrayList, axes: Sequence[int | None], *, stacked: int, **options: Any
+) -> tuple[ArrayList, list[int]]:
     results = _bind(*stack(arrays, axes), stacked=stacked + 1, **options)
     return results, [0] * len(results)
 
@@ -142,7 +149,9 @@ def stack(arrays: ArrayList, axes: Sequence[int | None]) -> list[jax.Array]:
     return [lax.broadcast(x, (size,)) if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
 
 
-def _lower_on_cpu(context: Any, *operands: Any, operation: Operation, fixed: int | None, stacked: int) -> Any:
+def _lower_on_cpu(
+    context: Any, *operands: ir.Value, operation: Operation, fixed: int | None, stacked: int
+) -> Sequence[ir.Value]:
     if fixed is None and (cpu := lowering_target(context)):
         kernel = operation.kernel(cpu).stacked(context.avals_in[0].shape[:stacked])
         if launch := launcher(kernel):

@@ -11,7 +11,7 @@ import numpy as np
 
 from timl_jax._checks import is_traced
 
-KEEPS_WIDTH: set[Callable[..., Any]] = set()
+KEEPS_WIDTH: set[Callable[..., object]] = set()
 _WIDE = frozenset(map(np.dtype, ["int64", "uint64", "float64"]))
 _UNCHANGED = contextlib.nullcontext()
 
@@ -27,7 +27,7 @@ def operator[F: Callable[..., object]](arrays: int = 1, traced: Iterable[str] = 
         compiled = jax.jit(fn, static_argnames=tuple(static))
 
         @functools.wraps(fn)
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> object:
             try:
                 hash((args[arrays:], *[kwargs[name] for name in kwargs if name in static]))
             except TypeError:
@@ -49,12 +49,12 @@ def hashable(option: Any) -> Any:
     return tuple(map(hashable, option)) if isinstance(option, list | tuple) else option
 
 
-def is_wide(x: Any) -> bool:
+def is_wide(x: object) -> bool:
     """Tell whether `x` is a 64-bit array, which JAX narrows silently unless x64 is on."""
     return getattr(x, "dtype", None) in _WIDE and not isinstance(x, np.generic)
 
 
-def width_scope(arguments: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+def width_scope(arguments: Iterable[object]) -> contextlib.AbstractContextManager[object]:
     """Turn x64 on for one call, if it has a 64-bit array and no traced one."""
     arguments = list(arguments)
     return jax.enable_x64(True) if any(map(is_wide, arguments)) and not is_traced(*arguments) else _UNCHANGED
@@ -64,7 +64,7 @@ def keeps_width[F: Callable[..., object]](fn: F) -> F:
     """Make a function compute concrete 64-bit arrays in 64 bits, whatever JAX's setting."""
 
     @functools.wraps(fn)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         with width_scope((*args, *kwargs.values())):
             return fn(*args, **kwargs)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from timl_jax.kernels import Kernel, Planes, Target
 from timl_jax.ops import _native, _reductions
 from timl_jax.ops._fusion import stored
 from timl_jax.ops._layout import Axes
-from timl_jax.ops._native import run_operation
+from timl_jax.ops._native import ArrayList, run_operation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +62,7 @@ def pool_planes(of: Planes, x: jax.Array) -> jax.Array:
 
 
 @pool_planes.defjvp
-def _pool_planes_jvp(of: Planes, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _pool_planes_jvp(of: Planes, primals: ArrayList, tangents: ArrayList) -> tuple[jax.Array, jax.Array]:
     areas = _areas(of)
     y, *winner = run_operation(_Forward(of, with_winner=not areas), *primals, *areas)
     return y, _native.adjoint(_Backward(of), areas + winner, tangents)[0]

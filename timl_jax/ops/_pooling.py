@@ -34,7 +34,7 @@ def max_pool(
     `stride` defaults to the window. `ceil_mode` keeps a last, partial window, as in Caffe;
     `output_size` sets the number of windows outright.
 
-    >>> max_pool(jnp.arange(6.0).reshape(1, 2, 3), 2)
+    >>> timl.max_pool(jnp.arange(6.0).reshape(1, 2, 3), 2)
     Array([[[4., 5.]]], dtype=float32)
     """
     x = jnp.asarray(x)
@@ -59,7 +59,7 @@ def mean_pool(
     The divisor counts padding (unless `count_padding=False`) but not the overhang that `ceil_mode` adds,
     as in Caffe.
 
-    >>> mean_pool(jnp.arange(4.0).reshape(1, 2, 2), 2)
+    >>> timl.mean_pool(jnp.arange(4.0).reshape(1, 2, 2), 2)
     Array([[[1.5]]], dtype=float32)
     """
     x = _checks.floating(x)
@@ -82,7 +82,7 @@ def undo_mean_pool(
 ) -> Float[Array, "*batch channels height width"]:
     """Run `mean_pool` backward, to an input of `size`. Overlapping windows add.
 
-    >>> undo_mean_pool(jnp.full((1, 1, 1), 4.0), (1, 2), (1, 2))
+    >>> timl.undo_mean_pool(jnp.full((1, 1, 1), 4.0), (1, 2), (1, 2))
     Array([[[2., 2.]]], dtype=float32)
     """
     cotangent = _checks.floating(cotangent)

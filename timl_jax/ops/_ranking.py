@@ -32,7 +32,7 @@ def top_n(scores: Real[ArrayLike, "*batch classes"], n: int = 1) -> Int[Array, "
 
     A row that holds a NaN gives -1 throughout, so that it counts as wrong.
 
-    >>> top_n(jnp.array([[0.1, 0.7, 0.2]]), 2)
+    >>> timl.top_n(jnp.array([[0.1, 0.7, 0.2]]), 2)
     Array([[1, 2]], dtype=int32)
     """
     scores = jnp.asarray(scores)
@@ -62,7 +62,7 @@ class _Ranking:
 def count_correct(top_labels: Int[ArrayLike, "*batch n"], labels: Int[ArrayLike, "*batch"]) -> Int[Array, ""]:
     """Count the examples whose label is among their top labels.
 
-    >>> count_correct(jnp.array([[1, 2], [0, 1]]), jnp.array([2, 2]))
+    >>> timl.count_correct(jnp.array([[1, 2], [0, 1]]), jnp.array([2, 2]))
     Array(1, dtype=int32)
     """
     _checks.indices("labels", labels, 0, math.inf)

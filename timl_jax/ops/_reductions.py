@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from timl_jax._windows import Slide, Windows
 from timl_jax.ops import _taps
 from timl_jax.ops._fusion import stored
 from timl_jax.ops._layout import Axes, along
+from timl_jax.ops._native import ArrayList
 
 _LARGEST_IN_ONE_PASS = 16
 
@@ -54,7 +54,7 @@ def _maximum(x: jax.Array, windows: Windows, axes: Axes) -> jax.Array:
 
 
 @_maximum.defjvp
-def _maximum_jvp(windows: Windows, axes: Axes, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _maximum_jvp(windows: Windows, axes: Axes, primals: ArrayList, tangents: ArrayList) -> tuple[jax.Array, jax.Array]:
     y = _maximum(primals[0], windows, axes)
     # Storing x again keeps XLA from sharing the gathers of the maximum, which it would then write out.
     x, largest = (stored(jax.lax.stop_gradient(each)) for each in (primals[0], y))
@@ -112,7 +112,7 @@ def _sums(x: jax.Array, windows: Windows, axes: Axes) -> jax.Array:
 
 
 @_sums.defjvp
-def _sums_jvp(windows: Windows, axes: Axes, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _sums_jvp(windows: Windows, axes: Axes, primals: ArrayList, tangents: ArrayList) -> tuple[jax.Array, jax.Array]:
     y = _sums(primals[0], windows, axes)
     return y, _taps.tangent_from(lambda cotangent: _spread(cotangent, windows, axes), y, tangents[0])
 

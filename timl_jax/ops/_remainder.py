@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -29,7 +30,7 @@ def remainder(x: Real[ArrayLike, "..."], other: Real[ArrayLike, "..."], *, on_ze
         other: a number, rounded to the result's dtype first, or an array that broadcasts.
         on_zero: what an integer division by zero gives: `x` itself, zero, or an error. Floats give NaN.
 
-    >>> remainder(jnp.array([-1, -2, -3, -4]), 3.5)
+    >>> timl.remainder(jnp.array([-1, -2, -3, -4]), 3.5)
     Array([2.5, 1.5, 0.5, 3. ], dtype=float32)
     """
     return _run(_compiled, x, other, on_zero)
@@ -39,6 +40,10 @@ def remainder_inplace(x: Real[Array, "..."], other: Real[ArrayLike, "..."], *, o
     """Compute `remainder` into the buffer of `x`, which is deleted: write `x = remainder_inplace(x, 3)`.
 
     A result with another shape or dtype than that of `x` is refused, and `x` stays alive.
+
+    >>> x = jnp.array([-1, 7])
+    >>> timl.remainder_inplace(x, 3), x.is_deleted()
+    (Array([2, 1], dtype=int32), True)
     """
     if not isinstance(x, jax.Array):
         raise DTypeError(f"remainder_inplace needs a JAX array, got {type(x).__name__}; use remainder")
@@ -48,7 +53,7 @@ def remainder_inplace(x: Real[Array, "..."], other: Real[ArrayLike, "..."], *, o
 KEEPS_WIDTH.update([remainder, remainder_inplace])
 
 
-def _run(compiled: Any, x: Any, other: Any, on_zero: OnZero) -> jax.Array:
+def _run(compiled: Callable[..., jax.Array], x: Any, other: Any, on_zero: OnZero) -> jax.Array:
     if not hasattr(x, "ndim") or isinstance(x, np.generic):
         x = np.asarray(x) if isinstance(x, np.generic) else _from_python(x)
     if type(other) not in (int, float):

@@ -2,18 +2,19 @@
 
 import dataclasses
 import functools
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from timl_jax import _checks
+from timl_jax._checks import AnyArray
 from timl_jax._windows import places_by_key
 from timl_jax.kernels import Kernel, Taps, Target, resample_kernel
 from timl_jax.ops import _native
 from timl_jax.ops._layout import along
-from timl_jax.ops._native import run_operation
+from timl_jax.ops._native import ArrayList, run_operation
 from timl_jax.ops._taps import reduce_rows, take
 
 ResizeMethod = Literal["nearest", "bilinear"]
@@ -111,7 +112,7 @@ class _Resample:
         return [each.readers if self.backward else each.taps for each in (self.rows, self.cols)]
 
     def plain(self, x: jax.Array) -> list[jax.Array]:
-        def weighted(x: jax.Array, axis: int, pixels: Any, weights: Any) -> jax.Array:
+        def weighted(x: jax.Array, axis: int, pixels: AnyArray, weights: AnyArray) -> jax.Array:
             weights = along(weights, axis, 4).astype(x.dtype)
             return jnp.where(weights > 0, take(x, pixels, axis) * weights, 0)
 
@@ -137,6 +138,6 @@ def _resample(operation: _Resample, x: jax.Array) -> jax.Array:
 
 
 @_resample.defjvp
-def _resample_jvp(operation: _Resample, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _resample_jvp(operation: _Resample, primals: ArrayList, tangents: ArrayList) -> tuple[jax.Array, jax.Array]:
     backward, y = dataclasses.replace(operation, backward=True), _resample(operation, *primals)
     return y, (_native.adjoint(backward, [], tangents) if _native.takes(y) else operation.plain(*tangents))[0]

@@ -6,13 +6,13 @@ at the speed of a copy, where stacked slices, interior padding and scatters are 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from timl_jax._checks import AnyArray
 from timl_jax._windows import Slide
 from timl_jax.ops._layout import Axes, along
 
@@ -21,14 +21,14 @@ Combine = Callable[[jax.Array, jax.Array], jax.Array]
 _UNROLLED = 16
 
 
-def take(x: jax.Array, table: Any, axis: int) -> jax.Array:
+def take(x: jax.Array, table: AnyArray, axis: int) -> jax.Array:
     """Replace `axis` by the axes of `table`, whose entries are clamped to it."""
     if isinstance(table, np.ndarray) and np.array_equal(table, np.arange(x.shape[axis])):
         return x
     return jnp.take(x, table, axis=axis, mode="clip")
 
 
-def take_or_zero(x: jax.Array, table: Any, axis: int) -> jax.Array:
+def take_or_zero(x: jax.Array, table: AnyArray, axis: int) -> jax.Array:
     """Like `take`, with zero for the entries outside the axis."""
     inside = (table >= 0) & (table < x.shape[axis])
     taken = take(x, table, axis)
@@ -58,8 +58,8 @@ def reduce_grid(
     entries of any other tables, shaped to broadcast.
     """
 
-    def down(rows: Any, *row_entries: Any) -> jax.Array:
-        def across(cols: Any, *col_entries: Any) -> jax.Array:
+    def down(rows: AnyArray, *row_entries: AnyArray) -> jax.Array:
+        def across(cols: AnyArray, *col_entries: AnyArray) -> jax.Array:
             return read(
                 *(take(take(x, rows, axes.row), cols, axes.col) for x in images),
                 *(along(entries, axes.row, images[0].ndim) for entries in row_entries),

@@ -43,7 +43,7 @@ def max_pool_with_indices(
 ) -> Pooled:
     """Run `max_pool`, and give each maximum's index within its image: `c·H·W + h·W + w` in any layout.
 
-    >>> max_pool_with_indices(jnp.array([[[1.0, 7.0], [7.0, 3.0]]]), 2).indices
+    >>> timl.max_pool_with_indices(jnp.array([[[1.0, 7.0], [7.0, 3.0]]]), 2).indices
     Array([[[1]]], dtype=int32)
     """
     x = jnp.asarray(x)
@@ -77,7 +77,7 @@ def undo_max_pool(
 ) -> Float[Array, "*batch channels height width"]:
     """Run `max_pool` backward, to an input of `size`. Windows that share a maximum add.
 
-    >>> undo_max_pool(jnp.ones((1, 1, 2)), jnp.array([[[1, 1]]]), (1, 3))
+    >>> timl.undo_max_pool(jnp.ones((1, 1, 2)), jnp.array([[[1, 1]]]), (1, 3))
     Array([[[0., 2., 0.]]], dtype=float32)
     """
     return _checked_scatter(cotangent, indices, size, layout, add=True)
@@ -92,13 +92,13 @@ def max_unpool(
 ) -> Float[Array, "*batch channels height width"]:
     """Put each pooled value back at its index, in zeros of `size`. Windows that share a maximum do not add.
 
-    >>> max_unpool(jnp.ones((1, 1, 2)), jnp.array([[[1, 1]]]), (1, 3))
+    >>> timl.max_unpool(jnp.ones((1, 1, 2)), jnp.array([[[1, 1]]]), (1, 3))
     Array([[[0., 1., 0.]]], dtype=float32)
     """
     return _checked_scatter(values, indices, size, layout, add=False)
 
 
-def _checked_scatter(values: Any, indices: Any, size: IntOrPair, layout: Layout, add: bool) -> jax.Array:
+def _checked_scatter(values: Any, indices: ArrayLike, size: IntOrPair, layout: Layout, add: bool) -> jax.Array:
     size = _checks.pair("size", size)
     channels = values.shape[Axes.of(values, layout, "values").channel]
     _checks.indices("indices", indices, 0, channels * math.prod(size))
@@ -106,7 +106,7 @@ def _checked_scatter(values: Any, indices: Any, size: IntOrPair, layout: Layout,
 
 
 @operator(2)
-def _scatter(values: Any, indices: Any, shape: _checks.Shape, layout: Layout, add: bool) -> jax.Array:
+def _scatter(values: jax.Array, indices: Any, shape: _checks.Shape, layout: Layout, add: bool) -> jax.Array:
     values = _checks.floating(values)
     _checks.same_shape(values=values, indices=indices)
     operation, arrays = _Scatter(values.shape, shape, layout, add), (_checks.widened(values), indices.astype(jnp.int32))

@@ -19,10 +19,9 @@ def accelerate[**Arguments, Result](fn: Callable[Arguments, Result]) -> Callable
     pytree. What the kernels do not cover stays exactly as it was, as does everything on a GPU. A value that is not
     finite may spread within its image, as under `conv2d(method="auto")`.
 
-    >>> import jax.numpy as jnp
     >>> def edges(x):
     ...     return jax.lax.conv(x, jnp.array([[[-1.0, 1.0]]]), (1,), "VALID")
-    >>> jax.jit(accelerate(edges))(jnp.array([[[1.0, 2.0, 4.0]]]))
+    >>> jax.jit(timl.accelerate(edges))(jnp.array([[[1.0, 2.0, 4.0]]]))
     Array([[[1., 2.]]], dtype=float32)
     """
     if not callable(fn):

@@ -9,6 +9,7 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, jaxpr_as_fun, primitives
 from jax.interpreters import ad
+from jaxtyping import PyTree
 
 from timl_jax._checks import is_traced
 from timl_jax._errors import ArgumentError
@@ -53,7 +54,7 @@ def run_rewritten[Result](thunk: Callable[[], Result]) -> Result:
     """Trace a function of no arguments, and run the faster form of that."""
     untraced: list[Any] = []
 
-    def traced() -> list[Any]:
+    def traced() -> list[jax.Array]:
         leaves, structure = jax.tree.flatten(thunk())
         untraced.extend([[None if is_traced(leaf) else leaf for leaf in leaves], structure])
         return [leaf for leaf in leaves if is_traced(leaf)]
@@ -101,7 +102,7 @@ def _kernel_for(eqn: JaxprEqn) -> FlatFunction | None:
     return form and (lambda *operands: [form(*operands)])
 
 
-def _holds_jaxprs(value: Any) -> bool:
+def _holds_jaxprs(value: object) -> bool:
     return isinstance(value[0] if isinstance(value, tuple) and value else value, Jaxpr | ClosedJaxpr)
 
 
@@ -114,11 +115,13 @@ def _faster_jaxpr(jaxpr: Any) -> Any:
     return _retraced[jaxpr] or jaxpr
 
 
-def _bind(primitive: Primitive, params: dict[str, Any], *operands: Any) -> Sequence[Any]:
+def _bind(primitive: Primitive, params: dict[str, Any], *operands: jax.Array) -> Sequence[jax.Array]:
     return primitive.bind(*operands, **primitive.get_bind_params(params))
 
 
-def _of_some(function: FlatFunction, operands: Sequence[Any]) -> Callable[[dict[int, Any]], list[Any]]:
+def _of_some(
+    function: FlatFunction, operands: Sequence[jax.Array]
+) -> Callable[[dict[int, jax.Array]], list[jax.Array]]:
     """Give a function of those operands that a dict names by their places. A rule may not bear tangents of the rest."""
     return lambda some: list(function(*(dict(enumerate(operands)) | some).values()))
 
@@ -126,7 +129,7 @@ def _of_some(function: FlatFunction, operands: Sequence[Any]) -> Callable[[dict[
 def _with_jvp(primal: FlatFunction, original: FlatFunction) -> FlatFunction:
     """Give the faster primal the original's rule, which is rewritten when it is traced."""
 
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    def rule(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> PyTree:
         moves = {place: each for place, each in enumerate(tangents) if not isinstance(each, SymbolicZero)}
         moving = {place: primals[place] for place in moves}
         return run_rewritten(lambda: jax.jvp(_of_some(original, primals), (moving,), (moves,)))
@@ -139,13 +142,13 @@ def _with_jvp(primal: FlatFunction, original: FlatFunction) -> FlatFunction:
 def _with_vjp(primal: FlatFunction, original: FlatFunction) -> FlatFunction:
     """Give the faster primal the original's two passes, which are rewritten when they are traced."""
 
-    def forward(*primals: Any) -> Any:
+    def forward(*primals: jax.custom_derivatives.CustomVJPPrimal) -> PyTree:
         values = [each.value for each in primals]
         moving = {place: each.value for place, each in enumerate(primals) if each.perturbed}
         outputs, pull = run_rewritten(lambda: jax.vjp(_of_some(original, values), moving))
         return outputs, (pull, dict.fromkeys(range(len(primals))))
 
-    def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    def backward(saved: PyTree, cotangents: Sequence[jax.Array]) -> tuple[jax.Array | None, ...]:
         pull, nones = saved
         whole = [ad.zeros_like_aval(each.aval) if isinstance(each, SymbolicZero) else each for each in cotangents]
         return tuple((nones | run_rewritten(lambda: pull(whole)[0])).values())

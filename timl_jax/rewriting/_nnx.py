@@ -5,9 +5,9 @@ import functools
 import operator
 import types
 from collections.abc import Callable
-from typing import Any
 
 import jax
+from jaxtyping import PyTree
 
 from timl_jax._errors import ArgumentError
 from timl_jax.rewriting._jaxprs import run_rewritten
@@ -17,13 +17,13 @@ from timl_jax.rewriting._jaxprs import run_rewritten
 class _Opaque:
     """An object, as a leaf that a trace does not look into."""
 
-    node: Any
+    node: object
 
 
-def run_with_objects(nnx: types.ModuleType, fn: Callable[..., Any], *call: Any) -> Any:
+def run_with_objects(nnx: types.ModuleType, fn: Callable[..., PyTree], *call: PyTree) -> PyTree:
     """Run the faster form of `fn(*args, **kwargs)`, for a `call` that is (args, kwargs). `nnx` is Flax's module."""
 
-    def is_node(value: Any) -> bool:
+    def is_node(value: object) -> bool:
         return isinstance(value, nnx.Pytree | nnx.Variable)
 
     leaves, structure = jax.tree.flatten((_as_tree(fn), *call), is_node)
@@ -31,7 +31,7 @@ def run_with_objects(nnx: types.ModuleType, fn: Callable[..., Any], *call: Any) 
     if not nodes:
         return run_rewritten(lambda: fn(*call[0], **call[1]))
 
-    def on_copies() -> Any:
+    def on_copies() -> PyTree:
         copies = nnx.clone(nodes)
         fn, args, kwargs = jax.tree.unflatten(structure, (dict(enumerate(leaves)) | copies).values())
         originals = {id(copies[place]): _Opaque(node) for place, node in nodes.items()}
@@ -50,7 +50,7 @@ def run_with_objects(nnx: types.ModuleType, fn: Callable[..., Any], *call: Any) 
     return jax.tree.map(lambda each: each.node if isinstance(each, _Opaque) else each, result, is_leaf=is_node)
 
 
-def _as_tree(fn: Callable[..., Any]) -> Callable[..., Any]:
+def _as_tree(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Show the objects that a bound method or a partial holds."""
     if isinstance(fn, types.MethodType):
         return jax.tree_util.Partial(fn.__func__, fn.__self__)
@@ -59,11 +59,11 @@ def _as_tree(fn: Callable[..., Any]) -> Callable[..., Any]:
     return fn
 
 
-def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> PyTree:
     return fn(*args, **kwargs)
 
 
-def _reshape(nnx: types.ModuleType, nodes: Any, changed: Any) -> None:
+def _reshape(nnx: types.ModuleType, nodes: PyTree, changed: PyTree) -> None:
     """Give objects the attributes that their copies have gained or changed, as by `sow` or `eval`."""
     own = dict(nnx.iter_graph(nodes))
     for path, copy in nnx.iter_graph(changed):

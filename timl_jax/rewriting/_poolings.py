@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import primitives
+from jax.extend.core import Primitive, primitives
 
 from timl_jax._checks import Pair, Shape
 from timl_jax._windows import Windows
@@ -37,7 +37,7 @@ def faster_sum(x: Shape, out: Shape, **params: Any) -> Form:
     return view and functools.partial(_pooled, view)
 
 
-def faster_max_gradient(cotangent: Shape, x: Shape, out: Shape, *, select_prim: Any, **params: Any) -> Form:
+def faster_max_gradient(cotangent: Shape, x: Shape, out: Shape, *, select_prim: Primitive, **params: Any) -> Form:
     """Give our form of `select_and_scatter_add`, if it has one. In both, the first of equal maxima wins."""
     view = _view("max", x, cotangent, **params) if select_prim is primitives.ge_p else None
     return view and functools.partial(_unpooled, view)

@@ -10,6 +10,7 @@ from timl_jax import _checks, _interrupts
 from timl_jax._errors import ArgumentError, FileError, FormatError, cure
 from timl_jax._files import PathLike, as_path, check_writable, remove_partial
 from timl_jax._tasks import TaskName
+from timl_jax.layers.internal import Arrays
 from timl_jax.model import Model, ModelFile, Totals, TrainState, write_model
 from timl_jax.train._history import History
 from timl_jax.train._recipe import Recipe
@@ -31,7 +32,7 @@ class Progress:
     history: History = dataclasses.field(default_factory=History)
     totals: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, len(Totals._fields)), np.float32))
     seconds: float = 0.0
-    best: Any = None
+    best: tuple[Arrays, Arrays] | None = None
 
 
 class Checkpoint:

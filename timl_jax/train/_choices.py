@@ -12,6 +12,7 @@ from timl_jax._errors import ArgumentError
 from timl_jax.augment import shift
 from timl_jax.augment.internal import Augmentation
 from timl_jax.data import Dataset, Transform
+from timl_jax.data.internal import RawBatch
 from timl_jax.model import Model, Objective
 from timl_jax.net import Net
 from timl_jax.train._feed import Feed, Source
@@ -39,7 +40,7 @@ class Choices:
             if self.optimizer is not None:
                 raise ArgumentError("give your own optimizer its learning rate directly")
 
-    def source(self, train: Dataset | Iterable[Any], start: Net | Model, resumed: int | None) -> Source:
+    def source(self, train: Dataset | Iterable[RawBatch], start: Net | Model, resumed: int | None) -> Source:
         """Cut the data into batches: by default as in the run that is `resumed`, if there is one."""
         tuning = self.optimizer is None and self._freezes(start)
         return Source(train, self.batch_size, lambda data: resumed or usual_batch_size(data, tuning=tuning))

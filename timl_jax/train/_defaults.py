@@ -1,7 +1,7 @@
 """The task, the class names and the preprocessing that `fit` takes from the data."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +11,7 @@ from timl_jax._display import listing
 from timl_jax._errors import ArgumentError, DTypeError, cure
 from timl_jax._tasks import Task, TaskName
 from timl_jax.data import Dataset, Transform
-from timl_jax.data.internal import PixelRange, numbered
+from timl_jax.data.internal import PixelRange, RawBatch, numbered
 from timl_jax.layers import Softmax
 from timl_jax.model import Cost, Model, task_for_targets
 from timl_jax.net import Net
@@ -127,7 +127,9 @@ def measured(transform: Transform, net: Net, sample: np.ndarray) -> Transform:
     return dataclasses.replace(transform, **changes)
 
 
-def class_weights(class_weight: ClassWeight, model: Model, data: Any) -> Sequence[float] | None:
+def class_weights(
+    class_weight: ClassWeight, model: Model, data: Dataset | Iterable[RawBatch]
+) -> Sequence[float] | None:
     """Give one weight a class, from a list, a dict by name, or "balanced"."""
     names = model.output_names
     if isinstance(class_weight, str):

@@ -8,16 +8,17 @@ import itertools
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import wait
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from timl_jax import _checks
+from timl_jax._checks import ArraySource
 from timl_jax._errors import ArgumentError, DTypeError
 from timl_jax._interrupts import in_background
 from timl_jax.data import Dataset
-from timl_jax.data.internal import as_batches, image_digests, on_disk
+from timl_jax.data.internal import RawBatch, as_batches, image_digests, on_disk
 from timl_jax.model import Model, Objective, padded
 from timl_jax.train._sharding import Placement
 
@@ -47,7 +48,9 @@ class Source:
         steps: the number of batches in an epoch.
     """
 
-    def __init__(self, data: Dataset | Iterable[Any], batch_size: int | None, usual: Callable[[Dataset], int]) -> None:
+    def __init__(
+        self, data: Dataset | Iterable[RawBatch], batch_size: int | None, usual: Callable[[Dataset], int]
+    ) -> None:
         self.data = data
         if isinstance(data, Dataset):
             self.batch_size = usual(data) if batch_size is None else batch_size
@@ -111,7 +114,7 @@ class Feed:
         batches = self._drawn(epoch, start) if isinstance(self.source.data, Dataset) else self._given(start)
         yield from self._placed(batches)
 
-    def some_batches(self) -> Generator[tuple[Any, ...]]:
+    def some_batches(self) -> Generator[tuple[np.ndarray, ...]]:
         """Give the arguments of `batch_at` for a few batches from all over an epoch.
 
         Those of an iterable were kept as they passed, since iterating it again would change its later epochs.
@@ -131,14 +134,14 @@ class Feed:
         stride = max(self.source.steps * self.source.batch_size // count, 1)
         yield from map(self.check, itertools.islice(as_batches("train", self.source.data), 0, None, stride))
 
-    def targets(self) -> Any:
+    def targets(self) -> ArraySource:
         """Give all the targets of a `Dataset`, or some from all over an iterable's epoch, which may be sorted."""
         if isinstance(self.source.data, Dataset):
             return self.data.labels
         count = max(_SAMPLE_BYTES // self.data.labels[:1].nbytes, 1)
         return np.concatenate([np.array(part.labels) for part in self.sample(count)])
 
-    def _placed(self, batches: Generator[tuple[Any, ...]]) -> Generator[StepBlock]:
+    def _placed(self, batches: Generator[tuple[np.ndarray, ...]]) -> Generator[StepBlock]:
         steps = min(max(_BLOCK_BYTES // (self.width * self.example_bytes), 1), _BLOCK_STEPS, self.source.steps)
         # A loader starts its workers with its first batch, and should do so from the caller's thread.
         stacked, ahead = self._stack(batches, steps), None
@@ -159,12 +162,12 @@ class Feed:
         rows = np.pad(order, (0, steps * batch_size - len(order)), constant_values=-1).reshape(steps, batch_size)
         return np.pad(rows, ((0, 0), (0, self.width - batch_size)), constant_values=-1)
 
-    def _drawn(self, epoch: int, start: int) -> Generator[tuple[Any, ...]]:
+    def _drawn(self, epoch: int, start: int) -> Generator[tuple[np.ndarray, ...]]:
         for rows in self._rows(epoch)[start:]:
             real = np.where(rows < 0, rows[0], rows)[self.own]
             yield self.data.images[real], self.data.labels[real], rows[self.own]
 
-    def _given(self, start: int) -> Generator[tuple[Any, ...]]:
+    def _given(self, start: int) -> Generator[tuple[np.ndarray, ...]]:
         count, batches = 0, as_batches("train", self.source.data)
         wanted = min(max(_SAMPLE_BYTES // (self.width * self.example_bytes), 2), _SAMPLE_BATCHES)
         spread = set(np.linspace(0, self.source.steps - 1, wanted).round().astype(int).tolist())
@@ -187,7 +190,7 @@ class Feed:
         # A loader that augments gives new images for ever, and the record must not grow with the epochs.
         self.recording &= len(self.digests) < _RECORDED_EPOCHS * self.source.steps
 
-    def _stack(self, batches: Iterator[tuple[Any, ...]], steps: int) -> tuple[list[np.ndarray], int] | None:
+    def _stack(self, batches: Iterator[tuple[np.ndarray, ...]], steps: int) -> tuple[list[np.ndarray], int] | None:
         """Gather up to `steps` batches into arrays of exactly that length, so that nothing compiles again."""
         block, count = list[np.ndarray](), 0
         for count, batch in enumerate(itertools.islice(batches, steps), 1):

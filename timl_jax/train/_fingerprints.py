@@ -5,7 +5,6 @@ Their code cannot be compared, but this can.
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +12,10 @@ import numpy as np
 import optax
 from jax import lax
 from jax.flatten_util import ravel_pytree
+from jaxtyping import PyTree
 
 from timl_jax import _probes
+from timl_jax._checks import ArraySource
 from timl_jax._probes import Fingerprint
 from timl_jax.data import Dataset
 from timl_jax.layers.internal import Arrays
@@ -30,7 +31,7 @@ _SCALES = np.r_[np.geomspace(1e-7, 1e3, _FIRST_STEPS), [1e3] * 525].astype(np.fl
 _LOSSES = (1 + 4 * 0.85 ** np.arange(len(_COUNTS))).astype(np.float32)
 
 
-def of_optimizer(optimizer: Any, shapes: Arrays) -> Fingerprint:
+def of_optimizer(optimizer: optax.GradientTransformation, shapes: Arrays) -> Fingerprint:
     """Record the updates for parameters of these shapes: a few at their true sizes, and many at tiny ones."""
     true = jax.tree.map(lambda like: np.zeros(like.shape, "f"), shapes)
     tiny = jax.tree.map(lambda like: np.zeros(np.minimum(like.shape, 3).astype(int), "f"), shapes)
@@ -46,7 +47,7 @@ def of_optimizer(optimizer: Any, shapes: Arrays) -> Fingerprint:
     return rows
 
 
-def _updates(optimizer: Any, like: Arrays, steps: slice) -> jax.Array:
+def _updates(optimizer: optax.GradientTransformation, like: Arrays, steps: slice) -> jax.Array:
     size = sum(leaf.size for leaf in jax.tree.leaves(like))
 
     @jax.jit
@@ -54,7 +55,7 @@ def _updates(optimizer: Any, like: Arrays, steps: slice) -> jax.Array:
         unravel = ravel_pytree(like)[1]
         params = unravel(100 * weights)  # large, so that a small weight decay shows
 
-        def step(state: Any, at: Any) -> tuple[Any, jax.Array]:
+        def step(state: optax.OptState, at: PyTree) -> tuple[optax.OptState, jax.Array]:
             index, count, scale, value = at
             grads = unravel(gradient := scale * jnp.roll(noise, index))
 
@@ -73,17 +74,17 @@ def _updates(optimizer: Any, like: Arrays, steps: slice) -> jax.Array:
     return run(like, *(_probes.numbers((size,), seed) for seed in range(3)))
 
 
-def _at(state: Any, count: jax.Array) -> Any:
+def _at(state: optax.OptState, count: jax.Array) -> optax.OptState:
     """Set the counters of optax's schedules, unless `count` is negative."""
 
-    def moved(path: Any, leaf: Any) -> Any:
+    def moved(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
         counts = path and getattr(path[-1], "name", None) == "count" and jnp.issubdtype(leaf.dtype, jnp.integer)
         return jnp.where(count < 0, leaf, count.astype(leaf.dtype)) if counts else leaf
 
     return jax.tree.map_with_path(moved, state)
 
 
-def of_cost(objective: Objective, targets: Any, batch_size: int) -> Fingerprint:
+def of_cost(objective: Objective, targets: ArraySource, batch_size: int) -> Fingerprint:
     """Record the values and the gradients for batches whose targets are of the kind of `targets`."""
     net, shape = objective.net, (batch_size, *targets.shape[1:])
     values = batch_size * sum(math.prod(net.shapes[head]) for head in net.heads)

@@ -1,7 +1,7 @@
 """`fit`."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import optax
@@ -12,6 +12,7 @@ from timl_jax._files import PathLike
 from timl_jax._tasks import TaskName
 from timl_jax.augment.internal import Augmentation
 from timl_jax.data import Dataset, Transform
+from timl_jax.data.internal import RawBatch
 from timl_jax.model import Cost, Model, checked_cost
 from timl_jax.net import Net
 from timl_jax.train import _defaults
@@ -28,10 +29,10 @@ from timl_jax.train._stopping import Callback, Stopping
 
 def fit(
     net_or_model: Net | Model,
-    train: Dataset | Iterable[Any],
+    train: Dataset | Iterable[RawBatch],
     *,
     task: TaskName | None = None,
-    validation: Dataset | Iterable[Any] | None = None,
+    validation: Dataset | Iterable[RawBatch] | None = None,
     epochs: int = 10,
     batch_size: int | None = None,
     optimizer: optax.GradientTransformation | None = None,
@@ -94,6 +95,11 @@ def fit(
             another run is refused.
         overwrite: start afresh even if the checkpoint holds an unfinished run.
         device_id: one device, a list, or "all". They share each batch, as do the processes of `jax.distributed`.
+
+    >>> digits = timl.data.load("digits")
+    >>> model, history = timl.fit(timl.Net((1, 8, 8), [L.Dense(10)]), digits.train, epochs=5, progress=False)
+    >>> model.predict(digits.test.images[:3]).shape
+    (3, 10)
     """
     stopping = Stopping(epochs, validation, keep_best, patience, callback)
     choices = Choices(

@@ -22,6 +22,11 @@ class History:
         best_epoch: with `keep_best`, the epoch of the returned model, counted from 1.
         interrupted: whether Ctrl-C ended the run early.
         stopped_early: whether `patience` did.
+
+    >>> digits = timl.data.load("digits")
+    >>> model, history = timl.fit(timl.Net((1, 8, 8), [L.Dense(10)]), digits.train, epochs=5, progress=False)
+    >>> len(history), history.loss[-1] < history.loss[0]
+    (5, True)
     """
 
     loss: list[float] = dataclasses.field(default_factory=list)

@@ -46,7 +46,9 @@ class Rates(NamedTuple):
 def default_optimizer(rules: Rules) -> optax.GradientTransformationExtraArgs:
     """Make the optimiser, whose `update` takes `rates`. Biases and scales are not decayed."""
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+    def update(
+        grads: optax.Updates, state: optax.OptState, params: optax.Params | None = None, **extra: Any
+    ) -> tuple[optax.Updates, optax.OptState]:
         return _at(rules, extra["rates"]).update(grads, state, params)
 
     return optax.GradientTransformationExtraArgs(_at(rules, Rates(0.0, 1)).init, update)

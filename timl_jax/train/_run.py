@@ -8,7 +8,7 @@ import math
 import sys
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -26,6 +26,9 @@ from timl_jax.train._loop import all_finite, run_steps
 from timl_jax.train._settling import settled
 from timl_jax.train._step import Dials, TrainStep
 from timl_jax.train._stopping import Stopping
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 # A call pays for its scratch memory afresh, so it should be long; Ctrl-C waits for it, so not too long.
 _CALL_SECONDS = 3.0
@@ -87,7 +90,7 @@ class Run:
         model = dataclasses.replace(model, params=params, state=running)
         return bool(self.stopping.callback(model, copy.deepcopy(self.progress.history)))
 
-    def _train_epoch(self, bar: Any) -> None:
+    def _train_epoch(self, bar: tqdm) -> None:
         progress, epoch = self.progress, len(self.progress.history)
         started = time.perf_counter() - progress.seconds
         with contextlib.closing(self.feed.blocks(epoch, len(progress.totals))) as blocks:
@@ -102,7 +105,7 @@ class Run:
                     if self.checkpoint and time.monotonic() - self.saved_at >= self.checkpoint.seconds:
                         self._save()
 
-    def _call(self, block: StepBlock, steps: range, bar: Any) -> int:
+    def _call(self, block: StepBlock, steps: range, bar: tqdm) -> int:
         """Run some steps of a block, and return how many."""
         progress, bounds = self.progress, (np.int32(steps.start), np.int32(steps.stop))
         arguments = progress.state, self.dials, *block[:3], *bounds
@@ -124,7 +127,7 @@ class Run:
         self.steps_a_call = max(int(len(steps) * _CALL_SECONDS / (time.perf_counter() - started)), 1)
         return len(steps)
 
-    def _end_epoch(self, bar: Any) -> None:
+    def _end_epoch(self, bar: tqdm) -> None:
         progress, history = self.progress, self.progress.history
         self._check_weights()
         names = ("loss", "accuracy", "top_n_accuracy")

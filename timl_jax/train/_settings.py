@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from timl_jax import _interrupts, _probes, _tasks
+from timl_jax._checks import AnyArray
 from timl_jax.data import Dataset, Transform
 from timl_jax.model import Model, ModelFile
 from timl_jax.net import layer_probes, same_probes
@@ -161,7 +162,7 @@ class Settings:
         return changed
 
 
-def _data_checksum(data: Any) -> Any:
+def _data_checksum(data: object) -> Any:
     if isinstance(data, Dataset):
         return _checksum(data.images, data.labels)
     if isinstance(data, list | tuple):
@@ -169,7 +170,7 @@ def _data_checksum(data: Any) -> Any:
     return _examples_checksum(getattr(data, "dataset", None))  # its batches may be shuffled and augmented
 
 
-def _examples_checksum(examples: Any) -> list[Any] | None:
+def _examples_checksum(examples: object) -> list[Any] | None:
     """Describe what a PyTorch loader draws from: its arrays, or its list of (file, label), or else its length."""
     if hasattr(examples, "tensors"):
         return [_checksum(np.asarray(tensor)) for tensor in examples.tensors]
@@ -178,7 +179,7 @@ def _examples_checksum(examples: Any) -> list[Any] | None:
     return [len(examples)] if isinstance(examples, Sized) else None
 
 
-def _checksum(*arrays: Any) -> int:
+def _checksum(*arrays: AnyArray) -> int:
     """Give a checksum of the values, in which the width of integer labels plays no part."""
     checksum = 0
     for part in (part for array in arrays for part in _tasks.in_parts(array)):

@@ -7,12 +7,12 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 from timl_jax import _interrupts
 from timl_jax._programs import cached_program
@@ -33,7 +33,7 @@ def settled(step: TrainStep, feed: Feed, transform: Transform, state: TrainState
     norms = (layer for layer in net.layers if isinstance(layer, BatchNorm) and layer.name not in step.frozen)
     if step.freeze_statistics or not (names := tuple(layer.name for layer in norms if layer.momentum < 1)):
         return {}
-    options: tuple[Any, ...] = net, names, transform, step.compute_dtype, placement
+    options: tuple[PyTree, ...] = net, names, transform, step.compute_dtype, placement
     found = []
     with contextlib.closing(feed.some_batches()) as batches:
         for batch in batches:
@@ -49,7 +49,7 @@ def settled(step: TrainStep, feed: Feed, transform: Transform, state: TrainState
 
 
 def _statistics(
-    net: Net, names: Sequence[str], transform: Transform, dtype: DTypeLike | None, placement: Placement, *arrays: Any
+    net: Net, names: Sequence[str], transform: Transform, dtype: DTypeLike | None, placement: Placement, *arrays: PyTree
 ) -> tuple[jax.Array, Arrays]:
     """Give a batch's number of examples, and its statistics at the named layers. All other layers run as at test."""
     layers = [dataclasses.replace(each, momentum=0.0) if each.name in names else each for each in net.layers]  # type: ignore[call-arg]
@@ -58,9 +58,9 @@ def _statistics(
         [each.name for each in layers if each.name not in names],
     )
 
-    def run(params: Arrays, state: Arrays, key: jax.Array, *block: Any) -> tuple[jax.Array, Arrays]:
+    def run(params: Arrays, state: Arrays, key: jax.Array, *block: jax.Array) -> tuple[jax.Array, Arrays]:
         (images, _, real), axis = batch_at(*block), placement.axis_name
-        options: Any = {"key": key, "mask": real, "axis_name": axis, "compute_dtype": dtype, "freeze": others}
+        options: PyTree = {"key": key, "mask": real, "axis_name": axis, "compute_dtype": dtype, "freeze": others}
         _, state = forgetful.apply(params, state, transform(images), train=True, **options)
         count = real.sum(dtype=np.float32)
         return count if axis is None else lax.psum(count, axis), {name: state[name] for name in names}

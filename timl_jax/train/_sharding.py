@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from timl_jax._devices import Device, DeviceId, device, devices
 from timl_jax._errors import ArgumentError, cure
@@ -54,37 +54,37 @@ class Placement:
         share = size // jax.process_count()
         return size, slice(jax.process_index() * share, (jax.process_index() + 1) * share)
 
-    def split(self, steps: Any) -> Any:
+    def split(self, steps: PyTree) -> PyTree:
         """Place this process's part of (steps, batch, ...) arrays, divided along the batch."""
         if self.axis_name is None:
             return jax.device_put(steps, self.devices[0])
         sharding = jax.NamedSharding(self.mesh, jax.P(None, AXIS))
         return jax.tree.map(lambda array: jax.make_array_from_process_local_data(sharding, array), steps)
 
-    def mapped(self, fn: Callable[..., Any], split: Sequence[bool]) -> Callable[..., Any]:
+    def mapped(self, fn: Callable[..., PyTree], split: Sequence[bool]) -> Callable[..., PyTree]:
         """Run a function on each device. The arguments that are marked come from `split`; the rest are replicated."""
         if self.axis_name is None:
             return fn
         specs = tuple(jax.P(None, AXIS) if flag else jax.P() for flag in split)
         return jax.shard_map(fn, mesh=self.mesh, in_specs=specs, out_specs=jax.P())
 
-    def replicate(self, tree: Any) -> Any:
+    def replicate(self, tree: PyTree) -> PyTree:
         """Put a copy of a tree on every device, which may be donated without harm to the original."""
         target = self.devices[0] if self.axis_name is None else jax.NamedSharding(self.mesh, jax.P())
         if jax.process_count() > 1:
             tree = jax.jit(lambda tree: tree, out_shardings=target)(jax.device_get(tree))
         return _copy(jax.device_put(tree, target))
 
-    def own(self, tree: Any) -> Any:
+    def own(self, tree: PyTree) -> PyTree:
         """View a replicated tree on this process's first device."""
         return tree if self.axis_name is None else jax.tree.map(lambda leaf: leaf.addressable_data(0), tree)
 
-    def own_copy(self, tree: Any) -> Any:
+    def own_copy(self, tree: PyTree) -> PyTree:
         """Like `own`, in buffers that outlive the next step."""
         return _copy(self.own(tree))
 
 
 @jax.jit
-def _copy(tree: Any) -> Any:
+def _copy(tree: PyTree) -> PyTree:
     # The cast also drops weak types, which would make the second step compile again.
     return jax.tree.map(lambda x: x.astype(x.dtype) if jax.typeof(x).weak_type else x.copy(), tree)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+from jaxtyping import PyTree
 
 from timl_jax import _interrupts, _tasks, init
 from timl_jax._programs import cached_program
@@ -103,7 +104,7 @@ def _solve(
 
     solver = optax.lbfgs(linesearch=optax.scale_by_backtracking_linesearch(20, store_grad=True))
 
-    def iterate(_: int, carry: Any) -> Any:
+    def iterate(_: int, carry: PyTree) -> PyTree:
         params, state = carry
         value, grad = optax.value_and_grad_from_state(loss)(params, state=state)
         updates, state = solver.update(grad, state, params, value=value, grad=grad, value_fn=loss)

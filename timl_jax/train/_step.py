@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from timl_jax import _checks
 from timl_jax._errors import ArgumentError, DTypeError
@@ -18,6 +18,7 @@ from timl_jax._tasks import TaskName
 from timl_jax.augment.internal import Augmentation, AugmentStep, Batch, Meaning, augmented, checked_step
 from timl_jax.data import Transform
 from timl_jax.layers import Context
+from timl_jax.layers.internal import Arrays
 from timl_jax.model import Cost, Objective, Totals, TrainState
 from timl_jax.net import Net
 from timl_jax.train._optimizer import Rates
@@ -46,7 +47,7 @@ class TrainStep:
     """The function that `make_train_step` returns. It is hashable, so equal steps share one compilation."""
 
     objective: Objective
-    optimizer: Any
+    optimizer: optax.GradientTransformation
     transform: Transform | None
     frozen: frozenset[str]
     compute_dtype: DTypeLike | None
@@ -93,7 +94,7 @@ class TrainStep:
             images, targets = self.transform.with_targets(images, targets, key=keys, task=objective.task)
         net = objective.logits(targets)
 
-        def loss(params: Any) -> tuple[jax.Array, tuple[Any, Totals]]:
+        def loss(params: Arrays) -> tuple[jax.Array, tuple[Arrays, Totals]]:
             logits, running = net.apply(
                 params,
                 state.state,
@@ -117,7 +118,7 @@ class TrainStep:
         differentiated = _summed_over(self.axis_name, loss)
         (value, (running, totals)), grads = differentiated(start)
 
-        def value_fn(params: Any) -> jax.Array:
+        def value_fn(params: Arrays) -> jax.Array:
             if self.axis_name is None:
                 return loss(params)[0]
             # The same value, with the gradient over all devices for an optimiser that differentiates it.
@@ -127,12 +128,12 @@ class TrainStep:
             )
 
         # Line searches and plateau schedules want the loss too.
-        extra: dict[str, Any] = {"value": value, "grad": grads, "value_fn": value_fn}
+        extra: dict[str, object] = {"value": value, "grad": grads, "value_fn": value_fn}
         extra |= {} if dials.rates is None else {"rates": dials.rates}
         updates, opt_state = optax.with_extra_args_support(self.optimizer).update(
             grads, state.opt_state, start, **extra
         )
-        params: Any = optax.apply_updates(start, updates)
+        params: Arrays = optax.apply_updates(start, updates)
         params = params if units is None else units.from_standard(params)
         params |= {name: state.params[name] for name in self.frozen if name in params}  # not even weight decay
         return TrainState(params, running, opt_state, state.step + 1, state.key), totals
@@ -167,7 +168,7 @@ def _when(flag: ArrayLike | None, change: Callable[..., Batch], *batch: jax.Arra
     return lax.cond(flag, lambda: tuple(change(*batch)), lambda: tuple(map(jnp.astype, batch, dtypes, strict=True)))
 
 
-def _summed_over(axis_name: Hashable | None, loss: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _summed_over(axis_name: Hashable | None, loss: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
     """Give `value_and_grad` of the sum of the devices' losses.
 
     `shard_map` sums the gradient of a replicated array itself, which shows in its type. `vmap` and `pmap` do not.
@@ -177,7 +178,7 @@ def _summed_over(axis_name: Hashable | None, loss: Callable[[Any], Any]) -> Call
         return differentiated
     axes = axis_name if isinstance(axis_name, tuple) else (axis_name,)
 
-    def summed(params: Any) -> Any:
+    def summed(params: Arrays) -> PyTree:
         (value, aux), grads = differentiated(params)
 
         def total(grad: jax.Array) -> jax.Array:
@@ -214,6 +215,13 @@ def make_train_step(
     Put it under your own `jit`, `scan`, `vmap`, `pmap` or `shard_map`, naming the device axis in `axis_name`.
     The options are those of `fit`, but with no `transform` the images go to the net as they are, and with no
     `task` only the targets' dtype and shape are looked at. Regression targets are not standardised.
+
+    >>> net, optimizer = timl.Net((1, 8, 8), [L.Dense(10)]), optax.sgd(0.01)
+    >>> state = timl.TrainState.create(*net.init(jax.random.key(0)), optimizer, jax.random.key(1))
+    >>> step = jax.jit(timl.make_train_step(net, optimizer))
+    >>> state, metrics = step(state, jnp.zeros((4, 1, 8, 8)), jnp.arange(4))
+    >>> print(state.step, f"{metrics.loss:.3f}")
+    1 2.303
     """
     if not isinstance(net, Net):
         raise DTypeError(f"make_train_step takes a Net, such as model.net; got {type(net).__name__}")

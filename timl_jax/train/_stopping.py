@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
 from timl_jax import _checks
 from timl_jax._errors import ArgumentError, DTypeError
 from timl_jax.data import Dataset
-from timl_jax.data.internal import as_batches
+from timl_jax.data.internal import RawBatch, as_batches
 from timl_jax.model import Model, Objective
 from timl_jax.train._history import History
 
@@ -21,7 +20,7 @@ class Stopping:
     """The options of `fit` that act between epochs."""
 
     epochs: int
-    validation: Dataset | Iterable[Any] | None
+    validation: Dataset | Iterable[RawBatch] | None
     keep_best: bool
     patience: int | None
     callback: Callback | None

@@ -4,7 +4,7 @@ A step learns in other coordinates for the last layer's weights, so the model it
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import numpy as np
 
 from timl_jax import _tasks
 from timl_jax import layers as L
+from timl_jax._checks import ArraySource
 from timl_jax.layers.internal import Arrays
 from timl_jax.net import Net
 from timl_jax.ops import along
@@ -41,7 +42,7 @@ class Units(NamedTuple):
     deviation: Sequence[float]
 
     @classmethod
-    def measure(cls, net: Net, targets: Any) -> Units | None:
+    def measure(cls, net: Net, targets: ArraySource) -> Units | None:
         """Measure the targets, if the net has an `output_layer`. Without a bias there, they are only scaled."""
         if (layer := output_layer(net)) is None:
             return None

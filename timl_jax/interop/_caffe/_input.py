@@ -6,23 +6,27 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError, MissingFileError, cure
+from timl_jax._files import PathLike
 from timl_jax.data import Transform
-from timl_jax.interop._caffe._schema import read_blob
+from timl_jax.interop._caffe._schema import Message, read_blob
 
 # A training prototxt leaves the shape to its database. Those of Caffe's own examples are known by name.
 _DATABASES = {"mnist": (1, 28, 28), "cifar": (3, 32, 32)}
 
 
-def _option(layer: Any, name: str) -> Any:
+def _option(layer: Message, name: str) -> Any:
     """Read an option of a data layer from whichever of its blocks sets it."""
     blocks = [] if layer is None else [block for field, block in layer.ListFields() if field.name.endswith("_param")]
     return next((value for block in blocks for field, value in block.ListFields() if field.name == name), None)
 
 
-def read_mean(mean: Any, layer: Any, prototxt: Path, required: bool) -> np.ndarray | None:
+def read_mean(
+    mean: PathLike | npt.ArrayLike | None, layer: Message, prototxt: Path, required: bool
+) -> np.ndarray | None:
     """Give the caller's mean, or else the one that the data layer names."""
     if mean is None and (name := _option(layer, "mean_file")):
         places = [Path(name), prototxt.parent / name, prototxt.parent / Path(name).name]
@@ -38,16 +42,18 @@ def read_mean(mean: Any, layer: Any, prototxt: Path, required: bool) -> np.ndarr
     if mean is None:
         return None
     mean = np.asarray(mean, np.float32)
-    return mean.reshape(()) if mean.size == 1 else mean[0] if mean.ndim == 4 and len(mean) == 1 else mean
+    if mean.size == 1:
+        return mean.reshape(())
+    return mean[0] if mean.ndim == 4 and len(mean) == 1 else mean
 
 
-def stated_shape(net: Any, layer: Any, mean: np.ndarray | None, likely_channels: int) -> tuple[Any, ...]:
+def stated_shape(net: Message, layer: Message, mean: np.ndarray | None, likely_channels: int) -> tuple[int | None, ...]:
     """Find one example's shape, after any crop. A side that the files leave open is None."""
     declared = _option(layer, "shape") or net.input_shape
     if dims := (declared[0].dim if declared else net.input_dim):
         return tuple(dims[1:])
     source = (_option(layer, "source") or "").lower()
-    shape: Sequence[Any] = next((shape for name, shape in _DATABASES.items() if name in source), (None,) * 3)
+    shape: Sequence[int | None] = next((shape for name, shape in _DATABASES.items() if name in source), (None,) * 3)
     if mean is not None and mean.ndim:
         shape = mean.shape if mean.ndim == 3 else (len(mean), *shape[1:])
     grey = _option(layer, "force_gray") or _option(layer, "is_color") is False
@@ -70,7 +76,7 @@ def input_shape(stated: tuple[Any, ...], asked: Sequence[int] | None) -> Shape:
     return shape
 
 
-def is_bgr(stated: bool | None, sources: Sequence[tuple[str, Any]], required: bool) -> bool:
+def is_bgr(stated: bool | None, sources: Sequence[tuple[str, Message]], required: bool) -> bool:
     """Settle the order of three channels, given the data layers of both phases with their types."""
     if stated is not None:
         return stated
@@ -87,7 +93,7 @@ def is_bgr(stated: bool | None, sources: Sequence[tuple[str, Any]], required: bo
 
 
 def input_transform(
-    layer: Any, shape: Shape, mean: np.ndarray | None, scale: Any, bgr: bool, resized: bool
+    layer: Message, shape: Shape, mean: np.ndarray | None, scale: npt.ArrayLike, bgr: bool, resized: bool
 ) -> Transform:
     """Combine the caller's options with the data layer's. `resized` says that the files state another size."""
     if mean is not None and mean.ndim and len(mean) != shape[0]:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,11 +10,11 @@ from timl_jax import layers as L
 from timl_jax._checks import Pair, Shape
 from timl_jax._errors import ArgumentError
 from timl_jax.init import Initializer
-from timl_jax.interop._caffe._schema import enum_name, kind_of
+from timl_jax.interop._caffe._schema import Message, enum_name, kind_of
 from timl_jax.layers.internal import Arrays, image_size, only
 
 
-def _require(condition: Any, option: str) -> None:
+def _require(condition: object, option: str) -> None:
     if not condition:
         raise ArgumentError(f"{option} is not supported")
 
@@ -24,7 +23,7 @@ def _require_channel_axis(axis: int, shape: Shape) -> None:
     _require(axis in (1, -len(shape)), f"axis: {axis}")
 
 
-def _sides(options: Any, name: str, default: int) -> Pair:
+def _sides(options: Message, name: str, default: int) -> Pair:
     """Read `kernel_h` and `kernel_w`, or else `kernel_size` given once or twice; likewise the others."""
     stem = name.removesuffix("_size")
     if name != "dilation" and (options.HasField(f"{stem}_h") or options.HasField(f"{stem}_w")):
@@ -34,8 +33,8 @@ def _sides(options: Any, name: str, default: int) -> Pair:
     return values[0], values[-1]
 
 
-def _convolution(kind: Callable[..., L.Layer]) -> Callable[[Any, Shape], L.Layer]:
-    def convert(layer: Any, shape: Shape) -> L.Layer:
+def _convolution(kind: Callable[..., L.Layer]) -> Callable[[Message, Shape], L.Layer]:
+    def convert(layer: Message, shape: Shape) -> L.Layer:
         options = layer.convolution_param
         _require_channel_axis(options.axis, shape)
         return kind(
@@ -51,7 +50,7 @@ def _convolution(kind: Callable[..., L.Layer]) -> Callable[[Any, Shape], L.Layer
     return convert
 
 
-def _inner_product(layer: Any, shape: Shape) -> L.Layer:
+def _inner_product(layer: Message, shape: Shape) -> L.Layer:
     options = layer.inner_product_param
     _require(not options.transpose, "transpose: true")
     axis = options.axis + len(shape) if options.axis < 0 else options.axis - 1
@@ -59,7 +58,7 @@ def _inner_product(layer: Any, shape: Shape) -> L.Layer:
     return L.Dense(options.num_output, axis=axis, bias=options.bias_term)
 
 
-def _pooling(layer: Any, shape: Shape) -> L.Layer:
+def _pooling(layer: Message, shape: Shape) -> L.Layer:
     options, method = layer.pooling_param, enum_name(layer.pooling_param, "pool")
     _require(method != "STOCHASTIC", "pool: STOCHASTIC")
     window = image_size(shape) if options.global_pooling else _sides(options, "kernel_size", 0)
@@ -74,7 +73,7 @@ def _pooling(layer: Any, shape: Shape) -> L.Layer:
     return pool
 
 
-def _lrn(layer: Any, shape: Shape) -> L.Layer:
+def _lrn(layer: Message, shape: Shape) -> L.Layer:
     options = layer.lrn_param
     _require(options.local_size % 2, "an even local_size")
     within = enum_name(options, "norm_region") == "WITHIN_CHANNEL"
@@ -82,29 +81,29 @@ def _lrn(layer: Any, shape: Shape) -> L.Layer:
     return L.LRN(options.local_size, alpha=options.alpha, beta=options.beta, k=k, within_channel=within)
 
 
-def _eltwise(layer: Any, shape: Shape) -> L.Layer:
+def _eltwise(layer: Message, shape: Shape) -> L.Layer:
     operation, coefficients = enum_name(layer.eltwise_param, "operation"), tuple(layer.eltwise_param.coeff)
     _require(operation == "SUM" or not coefficients, f"coeff with operation: {operation}")
     return {"SUM": L.Add(coefficients=coefficients), "PROD": L.Multiply(), "MAX": L.Maximum()}[operation]
 
 
-def _batch_norm(layer: Any, shape: Shape) -> L.Layer:
+def _batch_norm(layer: Message, shape: Shape) -> L.Layer:
     _require(layer.batch_norm_param.use_global_stats, "use_global_stats: false, at test,")
     return L.BatchNorm(eps=layer.batch_norm_param.eps, affine=False)
 
 
-def _scale(layer: Any, shape: Shape) -> L.Layer:
+def _scale(layer: Message, shape: Shape) -> L.Layer:
     _require_channel_axis(layer.scale_param.axis, shape)
     _require(layer.scale_param.num_axes == 1, f"num_axes: {layer.scale_param.num_axes}")
     return L.Scale(bias=layer.scale_param.bias_term)
 
 
-def _softmax(layer: Any, shape: Shape) -> L.Layer:
+def _softmax(layer: Message, shape: Shape) -> L.Layer:
     _require_channel_axis(layer.softmax_param.axis, shape)
     return L.Softmax()
 
 
-def _concat(layer: Any, shape: Shape) -> L.Layer:
+def _concat(layer: Message, shape: Shape) -> L.Layer:
     options = layer.concat_param
     return L.Concat(axis=_own_axis(options.concat_dim if options.HasField("concat_dim") else options.axis, shape))
 
@@ -115,7 +114,7 @@ def _own_axis(axis: int, shape: Shape) -> int:
     return axis - 1 if axis > 0 else axis + len(shape)
 
 
-def _reshape(layer: Any, shape: Shape) -> L.Layer:
+def _reshape(layer: Message, shape: Shape) -> L.Layer:
     options, old = layer.reshape_param, [0, *shape]
     start = options.axis if options.axis >= 0 else len(old) + 1 + options.axis
     stop = len(old) if options.num_axes == -1 else start + options.num_axes
@@ -127,7 +126,7 @@ def _reshape(layer: Any, shape: Shape) -> L.Layer:
     return L.Flatten() if new[1:] == [-1] else L.Reshape(tuple(new[1:]))
 
 
-def _slice(layer: Any, shapes: Sequence[Shape]) -> list[L.Layer]:
+def _slice(layer: Message, shapes: Sequence[Shape]) -> list[L.Layer]:
     options, count, shape = layer.slice_param, len(layer.top), only(shapes)
     axis = _own_axis(options.slice_dim if options.HasField("slice_dim") else options.axis, shape)
     points = options.slice_point or [shape[axis] // count * place for place in range(1, count)]
@@ -136,7 +135,7 @@ def _slice(layer: Any, shapes: Sequence[Shape]) -> list[L.Layer]:
     return [L.Slice(start, stop, axis=axis) for start, stop in itertools.pairwise([0, *points, None])]
 
 
-def _crop(layer: Any, shapes: Sequence[Shape]) -> list[L.Layer]:
+def _crop(layer: Message, shapes: Sequence[Shape]) -> list[L.Layer]:
     _require(len(shapes) == 2 and len(shapes[0]) == len(shapes[1]) == 3, "a crop of other than two images")
     options, (shape, like) = layer.crop_param, shapes
     first = options.axis % 4
@@ -148,14 +147,14 @@ def _crop(layer: Any, shapes: Sequence[Shape]) -> list[L.Layer]:
     return [L.Crop(offset=(top, left))]
 
 
-def _flatten(layer: Any, shape: Shape) -> L.Layer:
+def _flatten(layer: Message, shape: Shape) -> L.Layer:
     if hasattr(layer, "flatten_param"):
         _require_channel_axis(layer.flatten_param.axis, shape)
         _require(layer.flatten_param.end_axis in (-1, len(shape)), f"end_axis: {layer.flatten_param.end_axis}")
     return L.Flatten()
 
 
-_ONE_TO_ONE: dict[str, Callable[[Any, Shape], L.Layer]] = {
+_ONE_TO_ONE: dict[str, Callable[[Message, Shape], L.Layer]] = {
     "BatchNorm": _batch_norm,
     "BNLL": lambda layer, shape: L.Softplus(),
     "Concat": _concat,
@@ -179,7 +178,7 @@ _OTHERS = {"Crop": _crop, "Slice": _slice}
 KINDS = frozenset({*_ONE_TO_ONE, *_OTHERS})
 
 
-def as_layers(layer: Any, shapes: Sequence[Shape]) -> list[L.Layer]:
+def as_layers(layer: Message, shapes: Sequence[Shape]) -> list[L.Layer]:
     """Give our layer for each of the tops of one of Caffe's, which reads blobs of these shapes."""
     kind = kind_of(layer)
     return _OTHERS[kind](layer, shapes) if kind in _OTHERS else [_ONE_TO_ONE[kind](layer, shapes[0])]
@@ -193,7 +192,7 @@ _FILLERS = {
 }
 
 
-def fillers(layer: Any) -> dict[str, Initializer]:
+def fillers(layer: Message) -> dict[str, Initializer]:
     """Give the initialisers that a layer states, by parameter. Caffe's default of zero weights cannot train."""
     return {
         part: _initializer(getattr(options, filler))
@@ -203,7 +202,7 @@ def fillers(layer: Any) -> dict[str, Initializer]:
     }
 
 
-def _initializer(filler: Any) -> Initializer:
+def _initializer(filler: Message) -> Initializer:
     known: dict[str, Callable[[], Initializer]] = {
         "constant": lambda: init.constant(filler.value),
         "gaussian": lambda: init.gaussian(filler.std, mean=filler.mean),

@@ -3,10 +3,10 @@
 import collections
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
+import numpy.typing as npt
 
 from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError, FormatError
@@ -16,7 +16,7 @@ from timl_jax.interop._caffe import _input, _losses
 from timl_jax.interop._caffe._input import input_transform
 from timl_jax.interop._caffe._layers import KINDS, as_layers, fillers, from_blobs
 from timl_jax.interop._caffe._losses import SINKS, Sink
-from timl_jax.interop._caffe._schema import enum_name, kind_of, read_prototxt, read_weights
+from timl_jax.interop._caffe._schema import Message, enum_name, kind_of, read_prototxt, read_weights
 from timl_jax.layers import Layer
 from timl_jax.layers.internal import Arrays
 from timl_jax.model import Model
@@ -31,8 +31,8 @@ def load_caffe(
     prototxt: PathLike,
     caffemodel: PathLike | None = None,
     *,
-    mean: Any = None,
-    scale: Any = 1.0,
+    mean: PathLike | npt.ArrayLike | None = None,
+    scale: npt.ArrayLike = 1.0,
     bgr: bool | None = None,
     input_shape: Sequence[int] | None = None,
     task: TaskName | None = None,
@@ -50,6 +50,10 @@ def load_caffe(
             net with weights needs it, unless its data layer decodes image files.
         input_shape: (channels, height, width) or (height, width), if the prototxt does not say or to override it.
         task: by default that of the net's losses. Without any, `predict` gives what Caffe gives.
+
+    >>> model = timl.interop.load_caffe("deploy.prototxt", "net.caffemodel", mean=128, bgr=True)
+    >>> sorted(model.params["conv"])
+    ['weight']
     """
     try:
         outline = _test_layers(read_prototxt(prototxt, strict=False))
@@ -86,25 +90,27 @@ def load_caffe(
         raise FormatError(f"cannot load {prototxt}{f' with {caffemodel}' if caffemodel else ''}: {error}") from None
 
 
-def _channels(first: Any, blobs: Blobs | None) -> int:
+def _channels(first: Message, blobs: Blobs | None) -> int:
     """Give the channels that the first layer's weights take, or else three."""
     if blobs and kind_of(first) == "Convolution" and first.name in blobs and blobs[first.name][0].ndim == 4:
         return blobs[first.name][0].shape[1] * first.convolution_param.group
     return 3
 
 
-def _in_phase(layer: Any, phase: str = "TEST") -> bool:
-    def matches(rules: Any) -> bool:
+def _in_phase(layer: Message, phase: str = "TEST") -> bool:
+    def matches(rules: Message) -> bool:
         return any(not rule.HasField("phase") or enum_name(rule, "phase") == phase for rule in rules)
 
     return (not layer.include or matches(layer.include)) and not matches(layer.exclude)
 
 
-def _test_layers(definition: Any) -> list[Any]:
+def _test_layers(definition: Message) -> list[Message]:
     return list(filter(_in_phase, (*definition.layers, *definition.layer)))
 
 
-def _build(everything: Sequence[Any], image: str, shape: Shape) -> tuple[list[Layer], dict[str, Any], list[Sink]]:
+def _build(
+    everything: Sequence[Message], image: str, shape: Shape
+) -> tuple[list[Layer], dict[str, Message], list[Sink]]:
     """Follow the blobs through the test phase.
 
     Returns our layers, Caffe's layer for each of their names, and the sinks of either phase that read them.
@@ -153,7 +159,7 @@ def _build(everything: Sequence[Any], image: str, shape: Shape) -> tuple[list[La
     return converted, originals, sinks
 
 
-def _drawn(net: Net, originals: dict[str, Any]) -> tuple[Arrays, Arrays]:
+def _drawn(net: Net, originals: dict[str, Message]) -> tuple[Arrays, Arrays]:
     key = jax.random.key(0)
     params, state = net.init(key)
     for layer in (layer for layer in net.layers if layer.name in params):
@@ -165,7 +171,7 @@ def _drawn(net: Net, originals: dict[str, Any]) -> tuple[Arrays, Arrays]:
     return params, state
 
 
-def _loaded(net: Net, originals: dict[str, Any], blobs: Blobs) -> tuple[Arrays, Arrays]:
+def _loaded(net: Net, originals: dict[str, Message], blobs: Blobs) -> tuple[Arrays, Arrays]:
     params, state = {}, {}
     for layer in net.layers:
         expected = [shapes.get(layer.name, {}) for shapes in net.weight_shapes]

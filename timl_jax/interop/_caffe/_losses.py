@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from timl_jax import _tasks
 from timl_jax._checks import Shape
 from timl_jax._errors import ArgumentError
-from timl_jax.interop._caffe._schema import kind_of
+from timl_jax.interop._caffe._schema import Message, kind_of
 from timl_jax.layers import Flatten, Layer, Linear, Softmax
 from timl_jax.net import Net
 
@@ -18,7 +18,7 @@ SINKS = {*_LOSSES, "Accuracy", "Silence"}
 class Sink(NamedTuple):
     """One of `SINKS`, with the names of our layers that it reads, and whether it is in the training phase."""
 
-    layer: Any
+    layer: Message
     inputs: list[str]
     trains: bool
 

@@ -14,6 +14,8 @@ from timl_jax._errors import FormatError
 from timl_jax._extras import require
 from timl_jax._files import PathLike, reading
 
+Message = Any  # the classes are made from the schema on first use, so no checker knows their fields
+
 # The old format's layer types that are supported, under their new names, and then the rest.
 OLD_TYPES = {
     **{name.upper(): name for name in "Accuracy BNLL Concat Convolution Data Deconvolution Dropout Eltwise".split()},
@@ -87,7 +89,7 @@ _MESSAGES = {
 
 
 @functools.cache
-def _classes() -> dict[str, Any]:
+def _classes() -> dict[str, type[Message]]:
     descriptors = require("google.protobuf.descriptor_pb2", "caffe")
     file, kinds = descriptors.FileDescriptorProto(name="caffe.proto"), descriptors.FieldDescriptorProto
     for message_name, fields in _MESSAGES.items():
@@ -111,17 +113,17 @@ def _classes() -> dict[str, Any]:
     return require("google.protobuf.message_factory", "caffe").GetMessages([file])
 
 
-def enum_name(message: Any, field: str) -> str:
+def enum_name(message: Message, field: str) -> str:
     """Give an enum field's value by name."""
     return message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number[getattr(message, field)].name
 
 
-def kind_of(layer: Any) -> str:
+def kind_of(layer: Message) -> str:
     """Give a layer's type, under its new name if it has an old one."""
     return layer.type if isinstance(layer.type, str) else OLD_TYPES.get(name := enum_name(layer, "type"), name)
 
 
-def read_prototxt(path: PathLike, *, strict: bool) -> Any:
+def read_prototxt(path: PathLike, *, strict: bool) -> Message:
     """Parse a net's definition. Unless `strict`, unknown fields are passed over."""
     text_format = require("google.protobuf.text_format", "caffe")
     with reading(path, "a prototxt") as resolved:
@@ -162,7 +164,7 @@ def read_blob(path: PathLike) -> np.ndarray:
         return _array(_classes()["Blob"].FromString(resolved.read_bytes()), str(path))
 
 
-def _array(blob: Any, name: str) -> np.ndarray:
+def _array(blob: Message, name: str) -> np.ndarray:
     shape = tuple(blob.shape.dim) if blob.HasField("shape") else (blob.num, blob.channels, blob.height, blob.width)
     shape = shape if any(shape) else ()  # Caffe writes no shape for a scalar, such as a shared slope
     values = np.asarray(blob.data or blob.double_data, np.float32)

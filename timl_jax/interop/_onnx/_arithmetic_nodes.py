@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from timl_jax import layers as L
 from timl_jax._errors import ArgumentError
@@ -35,7 +36,9 @@ def joined(layer: L.Layer, *values: OnnxValue) -> OnnxValue:
     return values[0].at(values[0].draft.add(layer, *keys), order).expanded(shape)
 
 
-def scaled_or_shifted(x: OnnxValue, scale: Any = None, shift: Any = None, *, fixed: bool = False) -> OnnxValue:
+def scaled_or_shifted(
+    x: OnnxValue, scale: npt.ArrayLike | None = None, shift: npt.ArrayLike | None = None, *, fixed: bool = False
+) -> OnnxValue:
     """Multiply by a constant, or add one. One value a channel is trained, unless `fixed` or on the raw image."""
     constant = np.asarray(shift if scale is None else scale, np.float32)
     x = x.expanded(constant.shape)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -55,7 +54,7 @@ class ConstantFolder:
         with np.errstate(all="ignore"):
             return [*map(np.asarray, evaluator.run(None, given))]
 
-    def _attribute(self, node: Node, default: Any) -> np.ndarray:
+    def _attribute(self, node: Node, default: object) -> np.ndarray:
         value = next(map(self._onnx.helper.get_attribute_value, node.proto.attribute), default)
         if isinstance(value, self._onnx.TensorProto):
             return self._file.array(value)

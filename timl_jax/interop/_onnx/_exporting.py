@@ -1,6 +1,6 @@
 """Exporting a model to ONNX."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -18,6 +18,9 @@ from timl_jax.interop._onnx._writer import Writer
 from timl_jax.layers import OnnxGraph, Quantize
 from timl_jax.model import Model
 from timl_jax.net import INPUT, blaming, is_users
+
+if TYPE_CHECKING:
+    import onnx
 
 OPSET = 13
 MAX_WEIGHT_BYTES = 2**31 - 2**20  # protobuf's limit, less room for the graph
@@ -43,6 +46,13 @@ def export_onnx(
         logits: whether to give the class scores, and not probabilities.
         int8: images to calibrate on, of which up to 512 are used. The weights and the activations are then 8-bit
             integers, and the input and the outputs stay float32.
+
+    >>> net = timl.Net((1, 8, 8), [L.Dense(10)])
+    >>> model = timl.Model(net, *net.init(jax.random.key(0)))
+    >>> timl.interop.export_onnx(model, "net.onnx", batch_size=1)
+    >>> import onnx
+    >>> [each.name for each in onnx.load("net.onnx").graph.input]
+    ['input']
     """
     if not isinstance(model, Model):
         raise DTypeError(f"export_onnx takes a Model and then a path, got {type(model).__name__}")
@@ -73,7 +83,7 @@ def serialized(model: Model, *, opset: int, batch_size: int | None, logits: bool
     return proto.SerializeToString()
 
 
-def _graph(model: Model, opset: int, logits: bool) -> tuple[Any, list[str]]:
+def _graph(model: Model, opset: int, logits: bool) -> tuple[onnx.ModelProto, list[str]]:
     """Give the graph, and the names of the nodes before and after the net's own work."""
     heads, (params, state), writer = model.heads, jax.device_get(model.weights), Writer(opset)
     net = heads.logits if heads.task.has_classes else model.net

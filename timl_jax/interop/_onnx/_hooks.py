@@ -8,7 +8,7 @@ import numpy as np
 
 from timl_jax import _probes
 from timl_jax._checks import Shape
-from timl_jax._errors import ArgumentError
+from timl_jax._errors import ArgumentError, MissingExtraError
 from timl_jax.interop._onnx import _runtime
 from timl_jax.interop._onnx._writer import Writer
 from timl_jax.layers import Context, Layer
@@ -32,6 +32,8 @@ def check_hook(layer: Layer, params: Arrays, state: Arrays, shapes: Sequence[Sha
     try:
         loaded = _runtime.session(content)
         results = [loaded.run(None, dict(zip(ports, case, strict=True)))[0] for case in cases]
+    except MissingExtraError:
+        raise
     except Exception as error:  # its errors have no common base
         cause = " ".join(str(error).split())
         raise ArgumentError(f"ONNX Runtime cannot run what its to_onnx writes at opset {opset}: {cause:.400}") from None

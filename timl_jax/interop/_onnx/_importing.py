@@ -1,7 +1,9 @@
 """Loading an ONNX file as a model."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy.typing as npt
 
 from timl_jax import _checks, _tasks
 from timl_jax import layers as L
@@ -22,14 +24,17 @@ from timl_jax.layers.internal import Arrays
 from timl_jax.model import Model, unsaid_task
 from timl_jax.net import INPUT, Net
 
+if TYPE_CHECKING:
+    import onnx
+
 _CHANNELS_FIRST, _CHANNELS_LAST = (0, 1, 2, 3), (0, 2, 3, 1)
 
 
 def load_onnx(
     path: PathLike,
     *,
-    mean: Any = None,
-    scale: Any = 1.0,
+    mean: npt.ArrayLike | None = None,
+    scale: npt.ArrayLike = 1.0,
     bgr: bool = False,
     input_shape: Sequence[int] | None = None,
     task: TaskName | None = None,
@@ -45,20 +50,26 @@ def load_onnx(
         input_shape: (channels, height, width) or (height, width), if the file leaves it open or to override it.
         task: by default the one that `export_onnx` recorded. In other files, one score a class is classification,
             a last softmax or sigmoid says the task, and any other output is "features": `predict` leaves it as it is.
+
+    >>> net = timl.Net((1, 8, 8), [L.Dense(10)])
+    >>> model = timl.Model(net, *net.init(jax.random.key(0)))
+    >>> timl.interop.export_onnx(model, "net.onnx")
+    >>> timl.interop.load_onnx("net.onnx").predict(np.zeros((3, 1, 8, 8), np.uint8)).shape
+    (3, 10)
     """
     _checks.choice("task", task, (None, *_tasks.TASKS))
-    stated = {"mean": mean, "scale": None if isinstance(scale, int | float) and scale == 1 else scale, "bgr": bgr}
+    factor = None if isinstance(scale, int | float) and scale == 1 else scale
     file = OnnxFile.read(path)
     try:
         own = read_metadata({each.key: each.value for each in file.proto.metadata_props})
         net, params, state = _net(file, input_shape, is_own=own is not None)
         options, framing = own or _defaults(net)
-        if mean is not None or stated["scale"] is not None:
+        if mean is not None or factor is not None:
             if own and net.rescales_input:
                 options_name = cure("mean and scale", "--mean and --scale")
                 raise ArgumentError(f"it takes raw pixels and normalises them itself; leave out {options_name}")
             framing |= {"pixel_max": 255, "pixel_range": None}
-        transform = Transform(**stated, **framing)
+        transform = Transform(mean=mean, scale=factor, bgr=bgr, **framing)
         for name in ("mean", "scale"):
             if (value := getattr(transform, name)) is not None and value.ndim and len(value) != net.input_shape[0]:
                 raise ArgumentError(f"the {name} has {len(value)} channels, but the net takes {net.input_shape[0]}")
@@ -110,7 +121,7 @@ def _main_output(draft: Draft, outputs: Mapping[str, str]) -> str:
     return next(name for name, key in outputs.items() if key not in inner)
 
 
-def _has_channels_last(graph: Any, name: str, sizes: Sequence[int | None]) -> bool:
+def _has_channels_last(graph: onnx.GraphProto, name: str, sizes: Sequence[int | None]) -> bool:
     """Tell whether the first node that minds the axes takes NHWC to NCHW, as in TensorFlow's exports."""
     alike = {name}
     for node in needed_nodes(graph):
@@ -136,7 +147,7 @@ def _input_shapes(stated: Sequence[int | None], asked: Sequence[int] | None) -> 
     return tuple(own or size for own, size in zip(stated, shape, strict=True)), shape
 
 
-def _head(name: str, y: Any, input_order: Shape) -> str:
+def _head(name: str, y: object, input_order: Shape) -> str:
     if not isinstance(y, OnnxValue):
         raise ArgumentError(f"its output {name!r} does not depend on the image")
     if y.order == input_order:

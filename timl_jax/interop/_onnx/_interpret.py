@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from timl_jax._errors import ArgumentError, FileError
 from timl_jax.interop._onnx._arithmetic_nodes import ARITHMETIC
@@ -13,10 +13,13 @@ from timl_jax.interop._onnx._shaping_nodes import SHAPING
 from timl_jax.interop._onnx._values import OnnxValue, Raveled
 from timl_jax.interop._onnx._weighted_nodes import WEIGHTED
 
+if TYPE_CHECKING:
+    import onnx
+
 CONVERTERS = ARITHMETIC | SHAPING | WEIGHTED
 
 
-def unsupported(graph: Any, live: Iterable[str]) -> Iterator[str]:
+def unsupported(graph: onnx.GraphProto, live: Iterable[str]) -> Iterator[str]:
     """Name the operator of each node that can be neither folded nor converted, given the values that vary."""
     live = set(live)
     for node in needed_nodes(graph):
@@ -36,7 +39,7 @@ class Interpreter:
         self._file, self._draft, self._values, self._folder = file, draft, values, ConstantFolder(file)
         self._weights: dict[str, Any] = {}
 
-    def run(self, graph: Any) -> list[Any]:
+    def run(self, graph: onnx.GraphProto) -> list[Any]:
         """Give a graph's outputs."""
         self._weights |= {each.name: each for each in graph.initializer}
         for proto in needed_nodes(graph):
@@ -70,7 +73,7 @@ class Interpreter:
         found = CONVERTERS[node.kind](node)
         return found if isinstance(found, list) else [found]
 
-    def _label(self, node: Any) -> str:
+    def _label(self, node: onnx.NodeProto) -> str:
         """Name a layer as PyTorch does: after its weights, or else after the module in the node's name."""
         for name in node.input:
             if name in self._weights and (found := re.fullmatch(r"(.+)\.(weight|bias|scale|slope)", name)):

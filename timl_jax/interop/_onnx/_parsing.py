@@ -7,13 +7,16 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from timl_jax._errors import ArgumentError
 from timl_jax._extras import require
 from timl_jax._files import PathLike, reading
+
+if TYPE_CHECKING:
+    import onnx
 
 OLDEST_OPSET = 7
 MAX_NODES, MAX_FILE_BYTES, MAX_CONSTANT_VALUES = 20_000, 2**31, 2**29
@@ -24,7 +27,7 @@ _STANDARD = ("", "ai.onnx")
 class OnnxFile:
     """A parsed file, and its path."""
 
-    proto: Any
+    proto: onnx.ModelProto
     path: Path
 
     @classmethod
@@ -51,7 +54,7 @@ class OnnxFile:
             raise ArgumentError(f"its opset {version} is not from {OLDEST_OPSET} to {newest}; {advice}")
         return version
 
-    def array(self, tensor: Any) -> np.ndarray:
+    def array(self, tensor: onnx.TensorProto) -> np.ndarray:
         """Read a weight, from the file itself or from one in its folder."""
         onnx = require("onnx", "onnx")
         if min(tensor.dims, default=0) < 0 or math.prod(tensor.dims) > MAX_CONSTANT_VALUES:
@@ -66,7 +69,7 @@ class OnnxFile:
         except ValueError, TypeError, LookupError, OverflowError:
             raise ArgumentError(f"the weight {tensor.name!r} is truncated or corrupt") from None
 
-    def _external(self, tensor: Any, dtype: np.dtype) -> np.ndarray:
+    def _external(self, tensor: onnx.TensorProto, dtype: np.dtype) -> np.ndarray:
         entries = {each.key: each.value for each in tensor.external_data}
         location, shape = entries["location"], tuple(tensor.dims)
         # A hub's cache links the model and its data alike into another folder, so a link may lead there too.
@@ -80,17 +83,17 @@ class OnnxFile:
             return np.fromfile(resolved, dtype, count, offset=offset).reshape(shape)
 
 
-def operator_of(node: Any) -> str:
+def operator_of(node: onnx.NodeProto) -> str:
     """Give a node's operator, with its domain if that is not the standard one."""
     return node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
 
 
-def branches(node: Any) -> dict[str, Any]:
+def branches(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:
     """Give the graphs inside a node, by the names of their attributes."""
     return {each.name: each.g for each in node.attribute if each.HasField("g")}
 
 
-def reads(node: Any) -> Iterator[str]:
+def reads(node: onnx.NodeProto) -> Iterator[str]:
     """Name the values from outside that a node reads, in its branches too."""
     yield from filter(None, node.input)
     for graph in branches(node).values():
@@ -100,7 +103,7 @@ def reads(node: Any) -> Iterator[str]:
         yield from (name for name in (*inner, *(each.name for each in graph.output)) if name not in own)
 
 
-def needed_nodes(graph: Any) -> list[Any]:
+def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """List the nodes that lead to a graph's outputs, each after those that it reads, and otherwise in file order."""
     if len(nodes := list(graph.node)) > MAX_NODES:
         raise ArgumentError(f"it has {len(nodes):,} nodes, past the limit of {MAX_NODES:,}")
@@ -127,7 +130,7 @@ def needed_nodes(graph: Any) -> list[Any]:
 class Node:
     """A node with the values of its inputs, of which one that is left out is None."""
 
-    proto: Any
+    proto: onnx.NodeProto
     inputs: Sequence[Any]
     opset: int
 
@@ -148,7 +151,9 @@ class Node:
             return value.tolist() if value.size else default
         if not isinstance(value, bytes | int | float | list | None):
             raise ArgumentError(f"its {name} depends on the image, which is not supported")
-        return value.decode() if isinstance(value, bytes) else default if value is None else value
+        if value is None:
+            return default
+        return value.decode() if isinstance(value, bytes) else value
 
     def array(self, place: int) -> Any:
         """Give an input that must be a constant, or None if it is left out."""
@@ -174,7 +179,7 @@ class Node:
 Converter = Callable[[Node], Any]
 
 
-def supported(condition: Any, what: str) -> None:
+def supported(condition: object, what: str) -> None:
     """Refuse a use of an operator unless a condition holds."""
     if not condition:
         raise ArgumentError(f"{what} is not supported")

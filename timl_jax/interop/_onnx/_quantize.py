@@ -4,7 +4,7 @@ import itertools
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from timl_jax.data import Dataset
 from timl_jax.interop._onnx import _runtime
 from timl_jax.model import Model
 from timl_jax.net import INPUT
+
+if TYPE_CHECKING:
+    import onnx
 
 CALIBRATION_IMAGES, _JUDGES = 512, 128
 # A value's range is that over all batches of some size, or the mean of theirs, which leaves out rare extremes.
@@ -37,7 +40,7 @@ def calibration_images(model: Model, data: Dataset) -> np.ndarray:
     return images
 
 
-def quantized(proto: Any, model: Model, images: np.ndarray, in_float: Sequence[str]) -> Any:
+def quantized(proto: onnx.ModelProto, model: Model, images: np.ndarray, in_float: Sequence[str]) -> onnx.ModelProto:
     """Fold the batch normalisations, and write QDQ nodes with a scale for each filter, but for the nodes `in_float`.
 
     Of the `_RANGES`, it keeps the one whose output is nearest to the float one.
@@ -75,7 +78,7 @@ def quantized(proto: Any, model: Model, images: np.ndarray, in_float: Sequence[s
     return proto
 
 
-def _unsign_first_weights(graph: Any) -> None:
+def _unsign_first_weights(graph: onnx.GraphProto) -> None:
     """Store the weights that read the image as uint8, with the same values.
 
     Without VNNI, an x86 CPU adds pairs of products with int8 weights in 16 bits, and bright pixels overflow those.

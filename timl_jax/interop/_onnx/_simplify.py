@@ -80,7 +80,7 @@ def _powers(draft: Draft, key: str, readers: Readers) -> Rewrite:
     return None
 
 
-def _is(layer: Any, like: L.Layer) -> bool:
+def _is(layer: L.Layer | None, like: L.Layer) -> bool:
     return layer is not None and dataclasses.replace(layer, name="", inputs=()) == like
 
 

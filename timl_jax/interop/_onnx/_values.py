@@ -183,7 +183,7 @@ class OnnxValue:
             if constant.shape[axis] > 1 and np.diff(constant, axis=axis).any():
                 raise ArgumentError("its constant differs between the examples of a batch, which is not supported")
             constant = constant.take(0, axis)
-        return np.atleast_1d(np.transpose(constant, np.argsort([each for each in self.order if each])))
+        return np.atleast_1d(np.transpose(constant, np.argsort([each for each in self.order if each]).tolist()))
 
 
 class Raveled(OnnxValue):

@@ -1,6 +1,6 @@
 """Convolution of images, its transpose, and of two matrices."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +52,7 @@ def conv2d(
             for the fastest whose output is rounded about as little as that of "lax".
         precision: as in `lax`. The default is the dtype's full precision on every device.
 
-    >>> conv2d(jnp.ones((1, 3, 3)), jnp.ones((1, 1, 2, 2)), stride=2, padding=1)
+    >>> timl.conv2d(jnp.ones((1, 3, 3)), jnp.ones((1, 1, 2, 2)), stride=2, padding=1)
     Array([[[1., 2.],
             [2., 4.]]], dtype=float32)
     """
@@ -89,7 +89,7 @@ def conv2d_transpose(
     A side of the output is `(in - 1)·stride + (k - 1)·dilation + 1 - padding on both ends + output_padding`,
     or `in·stride` with `padding="same"`.
 
-    >>> conv2d_transpose(jnp.array([[[1.0, 2.0]]]), jnp.ones((1, 1, 1, 2)), stride=2)
+    >>> timl.conv2d_transpose(jnp.array([[[1.0, 2.0]]]), jnp.ones((1, 1, 1, 2)), stride=2)
     Array([[[1., 1., 2., 2.]]], dtype=float32)
     """
     x, w, axes = _operands(x, w, groups, flip, layout, method)
@@ -110,7 +110,7 @@ def convolve2d(
 ) -> Float[Array, "out_height out_width"]:
     """Convolve two matrices, as `scipy.signal.convolve2d` does.
 
-    >>> convolve2d(jnp.array([[1.0, 2.0]]), jnp.array([[1.0, 10.0]]))
+    >>> timl.convolve2d(jnp.array([[1.0, 2.0]]), jnp.array([[1.0, 10.0]]))
     Array([[ 1., 12., 20.]], dtype=float32)
     """
     return _filter_matrix(jnp.asarray(a), jnp.asarray(k), mode, flip=True)
@@ -122,7 +122,7 @@ def correlate2d(
 ) -> Float[Array, "out_height out_width"]:
     """Correlate two matrices, as `scipy.signal.correlate2d` does.
 
-    >>> correlate2d(jnp.array([[1.0, 2.0]]), jnp.array([[1.0, 10.0]]))
+    >>> timl.correlate2d(jnp.array([[1.0, 2.0]]), jnp.array([[1.0, 10.0]]))
     Array([[10., 21.,  2.]], dtype=float32)
     """
     return _filter_matrix(jnp.asarray(a), jnp.asarray(k), mode, flip=False)
@@ -142,7 +142,7 @@ def _filter_matrix(a: jax.Array, k: jax.Array, mode: Mode, flip: bool) -> jax.Ar
 
 
 def _operands(
-    x: Any, w: Any, groups: int, flip: bool, layout: Layout, method: ConvMethod
+    x: ArrayLike, w: ArrayLike, groups: int, flip: bool, layout: Layout, method: ConvMethod
 ) -> tuple[jax.Array, jax.Array, Axes]:
     _checks.choice("method", method, CONV_METHODS)
     x, w = jnp.asarray(x), jnp.asarray(w)
@@ -163,7 +163,7 @@ def _precision(precision: Precision) -> lax.Precision:
         raise ArgumentError(f"precision must be 'default', 'high' or 'highest'; got {precision!r}") from None
 
 
-def _biased(y: jax.Array, bias: Any, axes: Axes) -> jax.Array:
+def _biased(y: jax.Array, bias: ArrayLike | None, axes: Axes) -> jax.Array:
     if bias is None:
         return y
     bias = jnp.asarray(bias, y.dtype)

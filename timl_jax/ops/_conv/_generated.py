@@ -3,11 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from timl_jax._checks import Shape
@@ -17,8 +17,14 @@ from timl_jax.ops._native import lowering_target
 
 
 def lower_to_kernel(
-    context: Any, operands: Sequence[Any], method: str, result: str, problem: Problem, stack: Shape, batch: int
-) -> Any | None:
+    context: mlir.LoweringRuleContext,
+    operands: Sequence[ir.Value],
+    method: str,
+    result: str,
+    problem: Problem,
+    stack: Shape,
+    batch: int,
+) -> Sequence[ir.Value] | None:
     """Lower a `stack` of convolutions, or give None if XLA must run them. The method "dense" is `Dense`'s own."""
     target = lowering_target(context) if method in ("auto", "precise", "winograd", "dense") else None
     if target is None:

@@ -74,7 +74,7 @@ def method_work(method: str, problem: Problem, batch: int) -> np.ndarray:
     x, w = (jax.ShapeDtypeStruct(problem.array_shape(name, batch), "float32") for name in "xw")
     counts = np.zeros(len(_NANOSECONDS))
     for step in jax.make_jaxpr(factored.y)(x, w).eqns:
-        shapes = [each.aval.shape for each in (*step.invars, *step.outvars)]
+        shapes = [getattr(each.aval, "shape", ()) for each in (*step.invars, *step.outvars)]
         sizes = [*map(math.prod, shapes)]
         if step.primitive.name == "dot_general":
             rows = math.prod(shapes[0][:-1])

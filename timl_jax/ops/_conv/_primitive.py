@@ -10,13 +10,14 @@ batch axes.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 
 from timl_jax import _checks
@@ -30,7 +31,7 @@ from timl_jax.ops._fusion import is_partitioned
 _convolution_p = Primitive("timl_convolution")
 
 
-def convolve(a: jax.Array, b: jax.Array, *, result: str, problem: Problem, method: str, stacked: int = 0) -> Any:
+def convolve(a: jax.Array, b: jax.Array, *, result: str, problem: Problem, method: str, stacked: int = 0) -> jax.Array:
     """Compute the array named `result` from the other two, given in the order x, w, y."""
     operands = _alike(dict(zip(_others(result), (a, b), strict=True)), stacked)
     return _convolution_p.bind(*operands, result=result, problem=problem, method=method, stacked=stacked)
@@ -40,10 +41,10 @@ def _others(result: str) -> str:
     return "xwy".replace(result, "")
 
 
-def _partition(name: str, avals: dict[str, Any], stacked: int) -> jax.P:
+def _partition(name: str, avals: dict[str, jax.core.ShapedArray], stacked: int) -> jax.P:
     """Shard an operand like the others over its stacked and batch axes, and nowhere else."""
 
-    def shared(specs: list[Sequence[Any]]) -> Sequence[Any]:
+    def shared(specs: list[Sequence[Hashable]]) -> Sequence[Hashable]:
         return max(specs, key=any)
 
     stack = shared([tuple(aval.sharding.spec)[:stacked] for aval in avals.values()])
@@ -69,7 +70,9 @@ def _alike(operands: dict[str, jax.Array], stacked: int) -> list[jax.Array]:
 
 
 @_convolution_p.def_abstract_eval
-def _abstract_eval(*operands: Any, result: str, problem: Problem, method: str, stacked: int) -> Any:
+def _abstract_eval(
+    *operands: jax.core.ShapedArray, result: str, problem: Problem, method: str, stacked: int
+) -> jax.core.ShapedArray:
     avals = dict(zip(_others(result), operands, strict=True))
     images = avals["y" if result == "x" else "x"]
     return images.update(
@@ -88,7 +91,7 @@ def _impl(*operands: jax.Array, **options: Any) -> jax.Array:
 _compiled = jax.jit(convolve, static_argnames=("result", "problem", "method", "stacked"))
 
 
-def _transpose(cotangent: Any, *operands: Any, result: str, **options: Any) -> list[Any]:
+def _transpose(cotangent: jax.Array, *operands: Any, result: str, **options: Any) -> list[jax.Array | None]:
     arrays = dict(zip(_others(result), operands, strict=True)) | {result: ad.instantiate_zeros(cotangent)}
     return [
         convolve(*(arrays[other] for other in _others(name)), result=name, **options)
@@ -98,7 +101,9 @@ def _transpose(cotangent: Any, *operands: Any, result: str, **options: Any) -> l
     ]
 
 
-def _batch(operands: Any, axes: Any, *, result: str, stacked: int, **options: Any) -> tuple[jax.Array, int]:
+def _batch(
+    operands: Sequence[jax.Array], axes: Sequence[int | None], *, result: str, stacked: int, **options: Any
+) -> tuple[jax.Array, int]:
     if result != "w" and axes[_others(result).index("w")] is None:
         # More images for the same weights are one more batch axis.
         a, b = (x if axis is None else jnp.moveaxis(x, axis, stacked) for x, axis in zip(operands, axes, strict=True))
@@ -107,8 +112,14 @@ def _batch(operands: Any, axes: Any, *, result: str, stacked: int, **options: An
 
 
 def _lower(
-    context: Any, *operands: Any, platform: str, result: str, problem: Problem, method: str, stacked: int
-) -> Any:
+    context: Any,
+    *operands: ir.Value,
+    platform: str,
+    result: str,
+    problem: Problem,
+    method: str,
+    stacked: int,
+) -> Sequence[ir.Value]:
     images, output = context.avals_in[1 if result == "x" else 0], context.avals_out[0]
     batch, on_cpu = math.prod(images.shape[stacked:-3]) or 1, platform == "cpu"
     if method == "precise" and (result != "y" or output.dtype.itemsize < 4):
