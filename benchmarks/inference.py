@@ -61,7 +61,7 @@ def main(options):
             contenders = on(nets.pixels(net, batch)[0])
             for contender in contenders.values() if batch == 1 else ():
                 # Drawn weights can give huge scores, whose probabilities magnify every rounding.
-                nets.check_same(*(np.log(each() + 1e-30) for each in (contenders["ours"], contender)))
+                nets.check_same_probabilities(contenders["ours"](), contender())
             work = 0 if pytorch.GPU else batch * sum(row[-1] for row in net.summary().rows)
             rounds = 9 if work < 1e10 else 3
             if work > 5e10 and batch > 32:  # a call takes seconds

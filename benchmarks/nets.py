@@ -62,6 +62,11 @@ def check_same(expected, found):
     np.testing.assert_allclose(np.asarray(found), expected, atol=1e-3 * np.abs(expected).max())
 
 
+def check_same_probabilities(expected, found):
+    """Compare logarithms, so that a small probability counts as much as a large one."""
+    check_same(*(np.log(np.asarray(each) + 1e-30) for each in (expected, found)))
+
+
 def plain_weights(model):
     """Give the weights as Flax keeps them: HWIO kernels, and (in, out) matrices that read HWC order."""
     params = jax.tree.map(jnp.copy, model.params)

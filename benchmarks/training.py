@@ -51,9 +51,8 @@ def measure(net, batch, options, plain):
     dtype = jnp.bfloat16 if options.bfloat16 else jnp.float32
     model, (images, labels) = nets.new_model(net), nets.pixels(net, steps * batch)
     expected = np.asarray(timl.put(model, "cpu").apply(timl.put(model.transform(images[:2]), "cpu")))
-    nets.check_same(
-        jax.nn.softmax(expected, 1), pytorch.predict(pytorch.Module(model).eval(), torch.tensor(images[:2]))
-    )
+    theirs = pytorch.predict(pytorch.Module(model).eval(), torch.tensor(images[:2]))
+    nets.check_same_probabilities(jax.nn.softmax(expected, 1), theirs)
     own = timl.make_train_step(net, OPTIMIZER, transform=model.transform, compute_dtype=dtype)
     own_state = timl.put(timl.TrainState.create(*model.weights, OPTIMIZER, jax.random.key(0)))
     others = {"own step": stepper(lambda *arguments: own(*arguments)[0], own_state, images, labels, batch)}

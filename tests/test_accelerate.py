@@ -172,6 +172,7 @@ def test_arguments_and_results_may_be_anything_and_a_second_call_compiles_nothin
         timl.accelerate({"params": W})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Flax Linen", "Flax NNX", "Equinox", "depthwise"])
 def test_nets_of_flax_and_equinox(name):
     pytest.importorskip("flax.nnx" if "NNX" in name else "flax", exc_type=ImportError), pytest.importorskip("equinox")

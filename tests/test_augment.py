@@ -20,6 +20,7 @@ PLACES = np.tile(np.indices((12, 20), "f"), (64, 1, 1, 1))
 STEPS = [A.flip(), A.shift(2), A.resized_crop(), A.rotate(), A.color(hue=0.1), A.erase(), A.mixup(), A.cutmix()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [*STEPS, A.photos()], ids=lambda step: type(step).__name__)
 def test_a_step_is_a_pure_function_of_its_key(step):
     batch = PHOTOS, normal(16, 4)
@@ -69,6 +70,7 @@ def test_rotate_agrees_with_scipy():
     assert_close(step(KEY, noise)[:, 0], np.stack(expected), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", STEPS[:4], ids=lambda step: type(step).__name__)
 def test_masks_follow_at_any_resolution_and_keep_their_labels(step):
     for zoom in (1, 2):
@@ -110,6 +112,7 @@ def test_erase_fills_one_rectangle_of_some_images():
     assert 20 < (shares > 0).sum() < 44 and 0.17 < shares[shares > 0].min() < shares.max() < 0.34
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [A.mixup, A.cutmix])
 def test_mixed_labels_are_the_shares_of_the_images(make):
     flat = np.broadcast_to(np.eye(16, dtype="f")[:, :, None, None], (16, 16, 12, 20))
@@ -149,6 +152,7 @@ def noisy(key, batch):
     return images + 30 * jax.random.normal(key, images.shape), labels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [A.photos(), A.chain(noisy, A.mixup(1.0))], ids=["per image", "across the batch"])
 def test_training_is_the_same_on_four_devices_and_after_a_resume(step, tmp_path):
     model, history = fit(augment=step, validation=DATA)
@@ -163,6 +167,7 @@ def test_training_is_the_same_on_four_devices_and_after_a_resume(step, tmp_path)
     chex.assert_trees_all_equal(fit(augment=step, **options)[0], model)
 
 
+@pytest.mark.slow
 def test_mixed_labels_keep_their_class_weights_and_stay_ignored():
     options = {"class_weight": [1, 3, 0.5], "ignore_label": 9, "augment": A.mixup(5.0)}
     params, labels = {"dense1": {"weight": normal(3, 4), "bias": np.zeros(3, "f")}}, np.array([0, 1, 2, 9])

@@ -38,6 +38,7 @@ def test_the_first_command_reaches_97_percent_and_prints_only_json(tmp_path, cli
     assert [path.name for path in tmp_path.iterdir()] == ["a.timl"]
 
 
+@pytest.mark.slow
 def test_eval_scores_only_the_held_out_part_of_the_folder_that_was_split(cli, digits, net, tmp_path):
     folder, out = write_folder(tmp_path / "images", digits.train[:200]), tmp_path / "a.timl"
     result = cli("train", folder, "--net", net, "--out", out, "--seed", 3, "--plot", tmp_path / "a.png")
@@ -124,6 +125,7 @@ def test_class_names_stay_text(net, digits, tmp_path, capfd):
     assert "\x1b" not in text and r"\x1b]0;title\x07" in text and r"caf\xe9" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("redirect", ["2>&-", "2>/dev/full", ">&- 2>&-"])
 def test_a_closed_stream_loses_no_run(net, digits, tmp_path, redirect):
     folder, out = write_folder(tmp_path / "set", digits.train[:60]), tmp_path / "a.timl"
@@ -174,6 +176,7 @@ def test_fine_tuning_a_saved_model_gives_it_a_new_head(cli, digits, saved, tmp_p
     np.testing.assert_array_equal(after.params["conv1"]["weight"], before.params["conv1"]["weight"])
 
 
+@pytest.mark.slow
 def test_caffe_models_convert_and_prototxts_train(cli, reference_data, tmp_path):
     folder, out = reference_data / "caffe_models" / "cifar10_quick", tmp_path / "a.timl"
     weights = "--weights", folder / "cifar10_quick_iter_5000.caffemodel", "--mean", folder / "mean.binaryproto"

@@ -16,7 +16,7 @@ from timl_jax.kernels import _machine
 PROGRAM = """
 import atexit, sys, jax
 from timl_jax import cli
-from timl_jax.kernels.machine import Machine
+from timl_jax.kernels._machine import Machine
 seen, compile = [], Machine._compile
 Machine._compile = lambda *arguments: seen.append("kernel") or compile(*arguments)
 jax.monitoring.register_event_listener(lambda event, **_: event.endswith("cache_misses") and seen.append("program"))
@@ -25,6 +25,7 @@ cli.run()
 """
 
 
+@pytest.mark.slow
 def test_a_second_run_compiles_nothing_and_damage_costs_only_time(tmp_path, trained, digits):
     timl.save(tmp_path / "model", trained[0])
     words = [

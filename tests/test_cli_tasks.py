@@ -27,6 +27,7 @@ def exported(cli, path, source):
     return outputs
 
 
+@pytest.mark.slow
 def test_a_unet_finds_shapes_over_clutter(cli, tmp_path):
     folder, out = drawn.write_masks(tmp_path / "shapes", 80), tmp_path / "shapes.timl"
     result = cli("train", folder, "--out", out)
@@ -46,6 +47,7 @@ def test_a_unet_finds_shapes_over_clutter(cli, tmp_path):
     assert "task is segmentation" in cli("eval", out, drawn.write_tags(tmp_path / "tags", 30), fails=True)
 
 
+@pytest.mark.slow
 def test_several_classes_an_image(cli, tmp_path):
     table, out = drawn.write_tags(tmp_path / "tags", 1000), tmp_path / "tags.timl"
     result = cli("train", table, "--out", out)
@@ -59,6 +61,7 @@ def test_several_classes_an_image(cli, tmp_path):
         assert "may hold labels" in cli(command, out, table.parent, "--csv", table, fails=True)
 
 
+@pytest.mark.slow
 def test_regression_does_as_well_in_any_units(cli, tmp_path):
     table, out = drawn.write_sizes(tmp_path / "sizes", 600), tmp_path / "weight.timl"
     standard = cli("train", table, "--label", "standard")["mean_absolute_error"]
@@ -71,6 +74,7 @@ def test_regression_does_as_well_in_any_units(cli, tmp_path):
     assert (len(errors), np.mean(errors)) == (120, pytest.approx(error))
 
 
+@pytest.mark.slow
 def test_csv_keeps_names_as_text_and_reads_back(cli, digits, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     names = ["=1+1", "@home", *"-2 +3 four five six seven eight".split(), 'a,"b"']

@@ -66,3 +66,8 @@ def test_published_files_may_be_required(options, status, monkeypatch):
     monkeypatch.delenv("TIML_REFERENCE_DATA", raising=False)
     command = [sys.executable, "-m", "pytest", "-n0", "tests/data/test_images.py::test_published_jpegs", *options]
     assert subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True).returncode == status
+
+
+def test_an_option_that_is_given_by_place_gets_pythons_own_error():
+    with pytest.raises(TypeError, match="takes 2 positional arguments but 3"):
+        timl.correlate2d(jnp.ones((3, 3)), jnp.ones((2, 2)), "same")

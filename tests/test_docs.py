@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```" in page.read_text()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_example_runs(page, cli, capfd, request):
     blocks, names = re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL), {"__name__": __name__}
@@ -34,7 +35,17 @@ def test_every_name_in_the_source_table_exists():
         assert callable(functools.reduce(getattr, name.split("."), timl)), name
 
 
-def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
+def test_links_lead_to_a_page_and_its_heading():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, anchor)
+
+
+def test_every_source_file_that_the_manual_names_exists():
+    for page in ROOT.glob("docs/*.md"):
+        for name in re.findall(r"`([\w/]+\.py)`", page.read_text()):
+            assert (ROOT / name).exists() or any(ROOT.glob(f"timl_jax/**/{name}")), (page.name, name)

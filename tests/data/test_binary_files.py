@@ -190,6 +190,7 @@ DAMAGED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DAMAGED)
 def test_damage_gives_an_error_or_a_valid_result_in_bounded_memory(tmp_path, kind):
     files, name = DAMAGED[kind]

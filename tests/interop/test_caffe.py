@@ -243,6 +243,7 @@ def test_mtcnn_runs_with_a_softmax_on_one_head_only(reference_data, name, sizes)
     assert_close((outputs, outputs["prob1"].sum(1).ravel()), (model.apply(x), np.ones(2)))
 
 
+@pytest.mark.slow
 def test_every_published_net_builds(reference_data):
     paths = [
         path for path in (reference_data / "caffe_models" / "specs").glob("*.prototxt") if "solver" not in path.name

@@ -41,6 +41,7 @@ def test_every_layer_and_the_whole_transform(tmp_path):
     assert (proto.opset_import[0].version, proto.ir_version) == (13, 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", timl.models.BY_NAME)
 def test_every_ready_made_net(tmp_path, name):
     net = timl.models.BY_NAME[name]()

@@ -172,6 +172,7 @@ def test_what_exporters_write_becomes_plain_layers_and_exports_again(path, proto
     assert_close(run(path, X), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["squeezenet", "shufflenet", "inception_v1"])
 def test_zoo_graphs(path, name):
     onnx.save(with_drawn_weights(next(each for each in ZOO if name in each.name)), path)
@@ -225,6 +226,7 @@ def test_an_imported_classifier_preprocesses_trains_and_saves(path, tmp_path, di
     assert timl.load(tmp_path / "tuned.timl").evaluate(digits.test).accuracy > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mobilenet_v3_small", "unet"])
 def test_our_own_exports_come_back_with_their_meaning_and_weights(path, name):
     net, pixels = timl.models.BY_NAME[name]((3, 20, 28), 2), np.uint8(128 + 20 * normal(2, 3, 30, 33))

@@ -9,6 +9,7 @@ from tests.helpers import assert_close, refuses
 from tests.nets import busy_weights, pytorch_named
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "repository"), timl.models.PRETRAINED.items())
 def test_the_published_weights_give_timms_results(reference_data, name, repository):
     expected, key = np.load(reference_data / "pretrained/expected.npz"), repository.removeprefix("timm/")
@@ -16,7 +17,9 @@ def test_the_published_weights_give_timms_results(reference_data, name, reposito
     x = np.sin(0.05 * (c + 1) * h + 0.11 * w) + 0.5 * np.cos(0.0007 * h * w)
     assert_close(model.apply(np.float32(x)), expected[f"{key}/logits"], 1e-4)
     photo = reference_data / "jpeg/exif/Landscape_1.jpg"
-    np.testing.assert_allclose(model.predict(photo), expected[f"{key}/photo"], rtol=0, atol=0.002)
+    probabilities = model.predict(photo)
+    np.testing.assert_allclose(probabilities, expected[f"{key}/photo"], rtol=0, atol=0.002)
+    np.testing.assert_allclose(probabilities, expected[f"{key}/photo"], rtol=0.02)
 
 
 def test_predict_names_imagenets_classes(reference_data, cli):
@@ -50,6 +53,7 @@ def test_a_local_folder_gives_weights_preprocessing_and_names(folder, weights):
     assert_close(model.transform(np.full((3, 40, 48), 255)), np.full((3, 40, 48), 2))
 
 
+@pytest.mark.slow
 def test_grey_data_fine_tunes_a_colour_net(folder, cli, tmp_path):
     options = "--size", 8, "--epochs", 1, "--freeze", "*[0-9]", "--out", tmp_path / "a"
     result = cli("train", "digits", "--pretrained", folder, *options)

@@ -103,6 +103,7 @@ def gradient_digest():
     return digest
 
 
+@pytest.mark.slow
 def test_the_bits_do_not_depend_on_the_threads():
     digest = gradient_digest()
     with concurrent.futures.ThreadPoolExecutor(8) as pool:  # they also race to compile
@@ -111,6 +112,7 @@ def test_the_bits_do_not_depend_on_the_threads():
     assert len(found | {python(program, PJRT_NPROC=count).stdout.strip() for count in ("1", "64")}) == 1
 
 
+@pytest.mark.slow
 def test_a_cached_program_runs_in_another_process(tmp_path):
     program = """
 hits = []
@@ -122,7 +124,7 @@ hits.clear()
 print(np.asarray(conv(np.ones((1, 2, 3, 3), "f"))).item(), sum(hits))
 """
     cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    other_cpu = "from timl_jax.kernels import machine\nmachine.host().identity += ' and one more feature'"
+    other_cpu = "from timl_jax.kernels import _machine\n_machine.host().identity += ' and one more feature'"
     setups = ["", "timl.remainder(np.ones(3, 'f'), 2)", other_cpu]
     assert [python(program.format(each), **cache).stdout.split() for each in setups] == [
         ["18.0", "0"],
@@ -131,12 +133,13 @@ print(np.asarray(conv(np.ones((1, 2, 3, 3), "f"))).item(), sum(hits))
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
         ("import sys; sys.modules['llvmlite.binding'] = None", "llvmlite"),
         ("import llvmlite.binding as b; b.check_jit_execution = lambda: open('/no/executable/memory')", "executable"),
-        ("from timl_jax.kernels import threads; threads.API_VERSION = 7, 0", "changed to version 0"),
+        ("from timl_jax.kernels import _threads; _threads.API_VERSION = 7, 0", "changed to version 0"),
     ],
 )
 def test_a_machine_that_cannot_run_kernels_uses_xla_and_warns_once(fault, reason):
@@ -198,6 +201,7 @@ def test_scratch_is_at_most_twice_that_of_lax(x, w, groups):
     assert scratch("auto") <= 2 * scratch("lax")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("channels", "side", "window", "stride"), [(3, 67, 7, 2), (96, 27, 5, 1), (256, 14, 3, 1)])
 def test_the_largest_tiles_stay_accurate_on_raw_pixels(channels, side, window, stride):
     x, w = 128 + 60 * normal(8, channels, side, side), normal(32, channels, window, window, seed=1)

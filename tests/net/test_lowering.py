@@ -63,12 +63,14 @@ def test_runs_of_layers_become_one_step_unless_a_value_between_is_needed():
     assert "".join(kinds(["conv1", "branch"])) == "CFFLCFFCFCFCFDFD"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"train": True}, {"train": True, "mask": MASK, "freeze": ["conv1", "branch"]}])
 def test_outputs_state_and_gradients(options):
     found = jax.jit(gradient(functools.partial(loss, **options)))(WEIGHTS[0], X)
     assert_same(found, as_written(gradient, WEIGHTS[0], X, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("train", [False, True])
 def test_the_plain_forms_that_other_platforms_run(train):
     options = {"train": train, "mask": MASK}
@@ -76,6 +78,7 @@ def test_the_plain_forms_that_other_platforms_run(train):
     assert_same(exported.call(WEIGHTS[0], X), as_written(gradient, WEIGHTS[0], X, **options))
 
 
+@pytest.mark.slow
 def test_forward_mode_and_second_derivatives():
     def derivatives(fn):
         def along(params, x):
@@ -101,6 +104,7 @@ def test_an_ensemble_whichever_of_vmap_and_grad_is_outside():
     assert_same([inside, outside], [expected] * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mapping", ["shard_map", "vmap"])
 def test_statistics_span_devices_of_which_one_has_no_real_example(mapping):
     def part(params, x, mask):

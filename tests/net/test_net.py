@@ -182,6 +182,7 @@ def test_the_summary_counts_multiply_adds_and_escapes_names():
     assert "&lt;b&gt;" in net._repr_html_() and "<b>" not in net._repr_html_()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("net", [tiny_net(), timl.models.lenet(), timl.models.small(), timl.models.vgg()], ids=repr)
 def test_memory_is_ordered_as_the_allocator_levels(net):
     with jax.default_device("cpu"):  # on a GPU, any of the three may include a library's workspace

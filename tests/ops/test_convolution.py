@@ -90,6 +90,7 @@ def test_each_dtype_is_kept(method, dtype):
     assert_close(found, (reference.conv2d(x, w), reference.conv2d(x, w, g)), TOLERANCE[dtype])
 
 
+@pytest.mark.slow
 @every_method
 def test_second_derivatives_in_both_modes(method):
     with jax.enable_x64():
@@ -240,6 +241,7 @@ def test_bad_arguments_are_named(w, options, message):
         timl.conv2d(normal(1, 2, 5, 5), normal(*w), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_im2col_its_table_and_its_adjoint(seed):
     x, w, options = random_case(seed)
@@ -267,6 +269,7 @@ def test_im2col_copies_infinity_and_checks_a_callers_table():
     assert np.isnan(jax.jit(lambda table: timl.col2im(x[0, :, 1:], (1, 2), indices=table))(np.array([[2]]))).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("groups", "channels", "filters"), [(8, 1, 2), (6, 2, 2), (4, 4, 1), (5, 3, 3)])
 def test_narrow_groups_and_dilations_under_auto(groups, channels, filters):
     x, w = normal(3, groups * channels, 17, 14), normal(groups * filters, channels, 3, 3, seed=1)

@@ -71,6 +71,7 @@ class VariantsTest(chex.TestCase):
                     assert found[0].dtype == found[1].dtype == x.dtype
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", [timl.max_pool, timl.mean_pool])
 def test_second_derivatives_in_both_modes(pool):
     with jax.enable_x64():

@@ -55,6 +55,7 @@ def test_the_oracle_agrees_with_fractions():
         assert rounded_once(x, divisor, (53, -1074)) == float(Fraction(x) % Fraction(divisor))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
 def test_a_million_floats_across_the_whole_range_are_exact(dtype):
     x, divisor = normal_numbers(dtype, MILLION, 0), normal_numbers(dtype, MILLION, 1)

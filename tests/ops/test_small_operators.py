@@ -119,6 +119,7 @@ class VariantsTest(chex.TestCase):
         assert_close(every(x), [4, 1, 24, np.full(5, 3), x * x, x - 1, np.sqrt(x)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fn",
     [

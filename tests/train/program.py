@@ -8,6 +8,7 @@ import optax
 
 import timl_jax as timl
 from tests.helpers import tiny_net
+from timl_jax.train import _run
 
 
 def train(**options):
@@ -26,4 +27,6 @@ if __name__ == "__main__":
     if cluster:
         address = f"127.0.0.1:{cluster[0]}"
         jax.distributed.initialize(address, 2, int(cluster[1]), coordinator_bind_address=address)
+        if cluster[1] == "1":
+            _run._CALL_SECONDS = 0  # as on a slower machine, which cuts an epoch into other calls
     train(checkpoint=out, resume=True, checkpoint_seconds=0, epochs=3 if cluster else 300, device_id=0)

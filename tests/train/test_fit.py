@@ -241,6 +241,7 @@ def test_a_loader_may_fork_workers(digits):
     assert exits == [0] * 6 and len(model.trained_on.digests) == 1300
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"device_id": ["cpu:0", "cpu:1"]}, {"keep_best": True}])
 def test_batch_statistics_fit_the_returned_weights(digits, options):
     layers = [L.Conv(4, 3), L.Dropout(0.5, name="before"), L.BatchNorm(), L.Conv(4, 1), L.BatchNorm(), L.Dense(10)]
@@ -310,6 +311,7 @@ def on_four(mapping, step, state, *batch):
     return jax.jit(mapped)(copies if mapping == "copies" else state, *batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mapping", "optimizer"),
     [
@@ -372,6 +374,7 @@ def test_a_users_own_scan_compiles_once_and_gives_per_example_gradients(digits):
     assert_close(jax.tree.map(lambda leaf: leaf[2], each), jax.jit(jax.grad(loss))(params, x[2:3], y[2:3]))
 
 
+@pytest.mark.slow
 def test_a_sweep_under_vmap_equals_its_members(digits):
     net, batch = tiny_net(dropout=True), (digits.train.images[:32] / np.float32(255), digits.train.labels[:32])
 

@@ -43,6 +43,7 @@ def undisturbed():
     return train()
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
     rng, killed, alone = random.Random(0), tmp_path / "killed", tmp_path / "alone"
     with started(alone, cache=tmp_path / "cache") as process:
@@ -65,7 +66,7 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
 
 @pytest.mark.parametrize("at_a_prompt", [True, False])
 def test_ctrl_c_is_checkpointed_and_returns_only_at_a_prompt(tmp_path, monkeypatch, undisturbed, at_a_prompt):
-    path, kept = tmp_path / "checkpoint", _run.kept
+    path, kept = tmp_path / "checkpoint", _run.cached_program
 
     def interrupting(*static, **options):
         def interrupted(*arguments):
@@ -117,6 +118,7 @@ timl.save(sys.argv[-1], timl.fit(timl.models.small((1, 8, 8)), data)[0])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("words", "status"), [(["train", "digits", "--out"], 130), ([], -signal.SIGINT)])
 def test_ctrl_c_while_compiling_exits_as_interrupted_and_replaces_nothing(tmp_path, words, status):
     (out := tmp_path / "good.timl").write_bytes(b"a good model")
@@ -164,6 +166,7 @@ def test_divergence_names_its_step_and_is_never_saved(digits, tmp_path, bad_upda
     chex.assert_tree_all_finite(state.params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device_id", [["cpu:0", "cpu:1", "cpu:2", "cpu:3"], "cpu:2"])
 def test_devices_give_the_same_curve(undisturbed, device_id):
     model, history = train(device_id=device_id)
@@ -173,6 +176,7 @@ def test_devices_give_the_same_curve(undisturbed, device_id):
     assert jax.tree.leaves(model)[0].devices() == {timl.device(device_id if device_id == "cpu:2" else "cpu:0")}
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_same_curve_and_one_writes(tmp_path, undisturbed):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

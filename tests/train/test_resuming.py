@@ -56,6 +56,7 @@ def nudged(factor):
     return jax.tree.map(lambda leaf: leaf * np.float32(factor), START)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -125,6 +126,7 @@ def test_the_arrays_behind_a_loader_are_compared(tmp_path):
         fit(tmp_path / "a", data=Loader(DATA[8:16]), batch_size=8)
 
 
+@pytest.mark.slow
 def test_what_is_the_same_to_rounding_resumes(half, tmp_path):
     def rewritten(x, labels):
         logs = jax.nn.log_softmax(x)
@@ -141,6 +143,7 @@ def test_what_is_the_same_to_rounding_resumes(half, tmp_path):
         fit(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [

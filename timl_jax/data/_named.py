@@ -63,7 +63,7 @@ DATASET_NAMES = ("digits", *DOWNLOADS)
 
 
 def load_named(name: str, progress: bool) -> Splits:
-    """Load one of `NAMES`."""
+    """Load one of `DATASET_NAMES`."""
     if name == "digits":
         digits = require("sklearn.datasets", "demo").load_digits()
         pixels = np.round(digits.images * (255 / 16)).astype(np.uint8)

@@ -1,14 +1,14 @@
 """Float32 loops for one shape, written in Python and compiled for the CPU at hand.
 
-`language` is what they are written in, `kernel` what they are made of, and `machine`, `threads` and `bridge` run them
-inside XLA. Each other file is a kernel. Nothing here knows of layers, or of derivatives.
+`_language` is what they are written in, `_kernel` what they are made of, and `_machine`, `_threads` and `_bridge` run
+them inside XLA. Each other file is a kernel. Nothing here knows of layers, or of derivatives.
 """
 
 from timl_jax.kernels._bridge import Launch, cpu_target, launcher
 from timl_jax.kernels._chain_choice import fastest_packed
 from timl_jax.kernels._columns import Columns
 from timl_jax.kernels._conv._chain import ConvChain, PackedKernel
-from timl_jax.kernels._conv._convolution import OIHW, Convolution
+from timl_jax.kernels._conv._convolution import OIHW, Convolution, on_the_diagonal
 from timl_jax.kernels._conv._toom_cook import LARGEST_TILE, PRECISE_TILE
 from timl_jax.kernels._depthwise import WIDEST_DEPTHWISE, depthwise_fits, depthwise_kernel
 from timl_jax.kernels._ends import image_means_kernel, standardize_kernel
@@ -54,6 +54,7 @@ __all__ = [
     "image_means_kernel",
     "launcher",
     "moments_kernel",
+    "on_the_diagonal",
     "ranking_fits",
     "ranking_kernel",
     "remainder_kernel",

@@ -4,11 +4,10 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
 from timl_jax._windows import Slide
 from timl_jax.kernels._conv import _planning, _tiled
 from timl_jax.kernels._conv._chain import ConvChain, PackedKernel
+from timl_jax.kernels._conv._convolution import on_the_diagonal
 from timl_jax.kernels._conv._direct import packed_direct
 from timl_jax.kernels._conv._tiled import packed_tiled
 from timl_jax.kernels._depthwise import depthwise_fits, packed_depthwise
@@ -53,12 +52,4 @@ def packed_candidates(chain: ConvChain, target: Target, tile: int) -> Iterator[P
         found = packed_tiled(
             dataclasses.replace(bare, convolution=wider, pool=pool), option, int(_planning.cycles(option.work).argmin())
         )
-        yield found._replace(arrange=lambda weights: _on_the_diagonal(weights, convolution.groups, merged).ravel())
-
-
-def _on_the_diagonal(weights: np.ndarray, groups: int, merged: int) -> np.ndarray:
-    """Give the weights for which each `merged` groups count as one."""
-    if merged == 1:
-        return weights
-    squares = weights.reshape(groups // merged, merged, len(weights) // groups, 1, -1)
-    return np.where(np.eye(merged, dtype=bool).reshape(1, merged, 1, merged, 1), squares, 0)
+        yield found._replace(arrange=lambda weights: on_the_diagonal(weights, convolution.groups, merged).ravel())

@@ -77,7 +77,7 @@ def depthwise_fits(convolution: Convolution) -> bool:
 
 
 def depthwise_kernel(convolution: Convolution, target: Target) -> Kernel:
-    """Give the kernel for a convolution that it `applies` to."""
+    """Give the kernel for a convolution that `depthwise_fits`."""
     channels, strips, cycles = _cut(convolution, target)
     stages, shared = (_weight_gradient if convolution.result == "w" else _weighted_sum)(convolution, channels, strips)
     return Kernel(f"depthwise_{convolution.result}", *convolution.buffers, stages, cycles, shared)

@@ -36,7 +36,7 @@ class Operation(Hashable, Protocol):
 
 
 def takes(*arrays: jax.Array | None) -> bool:
-    """Tell whether arrays may go to `run`: any floats are float32, and none is empty or explicitly sharded."""
+    """Tell whether arrays may go to a kernel: any floats are float32, and none is empty or explicitly sharded."""
     avals = [jax.typeof(x) for x in arrays if x is not None]
     return all(aval.dtype in ("float32", "int32", "bool") and is_whole(aval) for aval in avals)
 

@@ -23,11 +23,15 @@ def operator[F: Callable[..., object]](arrays: int = 1, traced: Iterable[str] = 
     """
 
     def decorate(fn: F) -> F:
-        static = frozenset(list(inspect.signature(fn).parameters)[arrays:]) - frozenset(traced)
+        parameters = inspect.signature(fn).parameters
+        static = frozenset(list(parameters)[arrays:]) - frozenset(traced)
+        by_place = sum(each.kind != each.KEYWORD_ONLY for each in parameters.values())
         compiled = jax.jit(fn, static_argnames=tuple(static))
 
         @functools.wraps(fn)
         def call(*args: object, **kwargs: object) -> object:
+            if len(args) > by_place:
+                return fn(*args, **kwargs)  # for Python's own error: `jit` would take the extra one for an array
             try:
                 hash((args[arrays:], *[kwargs[name] for name in kwargs if name in static]))
             except TypeError:

@@ -23,7 +23,7 @@ def run_steps(
     start: jax.Array,
     stop: jax.Array,
 ) -> tuple[TrainState, jax.Array, jax.Array]:
-    """Run a `Block`'s steps from `start` until `stop`, or until one has a loss that is not finite.
+    """Run a `StepBlock`'s steps from `start` until `stop`, or until one has a loss that is not finite.
 
     The bounds are traced, so the result does not depend on how an epoch is cut into calls.
     Returns the state, the step reached, and the `Totals` of each step as a matrix.
@@ -57,7 +57,7 @@ def run_steps(
 def batch_at(
     index: jax.Array | int, images: jax.Array, labels: jax.Array, rows: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Give one step's images and labels from a `Block`, and the mask of its real examples."""
+    """Give one step's images and labels from a `StepBlock`, and the mask of its real examples."""
     real = rows[index] >= 0
     batch = index if images.ndim == 5 else jnp.where(real, rows[index], rows[index, 0])
     return images[batch], labels[batch], real

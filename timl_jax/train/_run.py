@@ -124,7 +124,9 @@ class Run:
             progress.history.step_loss += (totals[:, 0] / np.where(totals[:, 1] > 0, totals[:, 1], 1)).tolist()
         if not math.isfinite(loss := progress.history.step_loss[-1]):
             raise self._diverged(f"the loss is {loss}")
-        self.steps_a_call = max(int(len(steps) * _CALL_SECONDS / (time.perf_counter() - started)), 1)
+        # XLA may move a sum over devices out of the loop, so processes that made different calls would wait forever.
+        wanted = len(steps) * _CALL_SECONDS / (time.perf_counter() - started)
+        self.steps_a_call = max(int(self.feed.placement.least(wanted)), 1)
         return len(steps)
 
     def _end_epoch(self, bar: tqdm) -> None:

@@ -61,6 +61,12 @@ class Placement:
         sharding = jax.NamedSharding(self.mesh, jax.P(None, AXIS))
         return jax.tree.map(lambda array: jax.make_array_from_process_local_data(sharding, array), steps)
 
+    def least(self, value: float) -> float:
+        """Give every process the least of their values."""
+        if jax.process_count() == 1:
+            return value
+        return float(self.split(np.full((1, len(self.devices) // jax.process_count()), value, np.float32)).min())
+
     def mapped(self, fn: Callable[..., PyTree], split: Sequence[bool]) -> Callable[..., PyTree]:
         """Run a function on each device. The arguments that are marked come from `split`; the rest are replicated."""
         if self.axis_name is None:

@@ -37,7 +37,7 @@ def first_state(model: Model, step: TrainStep, feed: Feed, *, fits_head: bool, c
     if head is not None and head.name not in step.frozen:
         own, is_new = params[head.name], model.params is None or model.drawn.holds(params[head.name])
         if fits_head:
-            own = _interrupts.in_background(lambda: _fitted(model, head, step, feed)).result()
+            own = _interrupts.in_background(lambda: _fitted_head(model, head, step, feed)).result()
         elif clears_head and is_new and head.weight_init in (init.he(), init.xavier()) and _is_wide(own, model):
             own = own | {"weight": np.zeros_like(own["weight"])}
         params = params | {head.name: own}
@@ -67,7 +67,7 @@ def can_fit_head(model: Model, net: Net) -> bool:
     return whole and _tasks.is_vector(net.shapes[head.name]) and width * _EXAMPLES <= _FEATURE_VALUES
 
 
-def _fitted(model: Model, head: Any, step: TrainStep, feed: Feed) -> Arrays:
+def _fitted_head(model: Model, head: Any, step: TrainStep, feed: Feed) -> Arrays:
     kernel = model.net.weight_shapes[0][head.name]["weight"].shape
     wanted = min(max(_EXAMPLES, _EXAMPLES_A_CLASS * kernel[0]), _FEATURE_VALUES // math.prod(kernel[1:]))
     features, targets = [], []

@@ -33,7 +33,7 @@ def unsupported(graph: onnx.GraphProto, live: Iterable[str]) -> Iterator[str]:
 
 
 class Interpreter:
-    """The values of a file by name: arrays, and `Value`s in a draft."""
+    """The values of a file by name: arrays, and `OnnxValue`s in a draft."""
 
     def __init__(self, file: OnnxFile, draft: Draft, values: dict[str, Any]) -> None:
         self._file, self._draft, self._values, self._folder = file, draft, values, ConstantFolder(file)

@@ -175,7 +175,7 @@ class Node:
         return defaults | {each.name: value(each) for each in self.proto.attribute} | named
 
 
-# From a node that reads a `Value` to the `Value` that it gives, or a list of them.
+# From a node that reads an `OnnxValue` to the `OnnxValue` that it gives, or a list of them.
 Converter = Callable[[Node], Any]
 
 

@@ -6,6 +6,7 @@ import itertools
 import math
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from timl_jax._windows import Windows
@@ -165,3 +166,11 @@ def _zeros(size: int) -> Stage:
             (buffers[2] + vector_start(vector, size, code.lanes)).store(code.zeros(), min(size, code.lanes))
 
     return Stage((blocks(size, ITEM_FLOATS),), clear)
+
+
+def on_the_diagonal[Weights: (np.ndarray, jax.Array)](weights: Weights, groups: int, merged: int) -> Weights:
+    """Give the weights, with the filters first, for which each `merged` groups count as one."""
+    if merged == 1:
+        return weights
+    squares = weights.reshape(groups // merged, merged, len(weights) // groups, 1, -1)
+    return weights.__array_namespace__().where(np.eye(merged, dtype=bool).reshape(1, merged, 1, merged, 1), squares, 0)

@@ -120,7 +120,7 @@ class _Blocking:
         return (width, 1, height * width) if self.chain.planar else (width * self.channels, self.channels, 1)
 
     def cycles(self) -> float:
-        """Estimate the time on one core, with the weights of `planning`."""
+        """Estimate the time on one core, with the weights of `_planning`."""
         cost, tall, items = _planning.CYCLES, self.rows.tile * self.cols.tile, math.prod(self.grid)
         tiles = self.images * self.rows.tiles * self.cols.tiles * self.panels
         slots = _planning.issue_slots(tall + self.chain.gated, self.wide) * (

@@ -5,13 +5,21 @@ import math
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from timl_jax._checks import Shape
-from timl_jax.kernels import LARGEST_TILE, OIHW, PRECISE_TILE, Convolution, depthwise_fits, depthwise_kernel, launcher
+from timl_jax.kernels import (
+    LARGEST_TILE,
+    OIHW,
+    PRECISE_TILE,
+    Convolution,
+    depthwise_fits,
+    depthwise_kernel,
+    launcher,
+    on_the_diagonal,
+)
 from timl_jax.ops._conv._problem import Problem
 from timl_jax.ops._native import lowering_target
 
@@ -42,20 +50,20 @@ def lower_to_kernel(
         built = dataclasses.replace(convolution, groups=problem.groups // merged, order=order).fastest(target, largest)
     if (launch := launcher(built := built.stacked(stack))) is None:
         return None
-    filters, channels, *window = problem.shapes["w"]
-    # Each `merged` groups count as one, whose weights are zero off the diagonal.
-    squares = math.prod(stack) * problem.groups // merged, merged, filters // problem.groups, -1, channels, *window
-    diagonal = np.eye(merged, dtype=bool).reshape(1, merged, 1, merged, 1, 1, 1)
+    weights = jax.ShapeDtypeStruct((math.prod(stack) * problem.filters, math.prod(problem.shapes["w"][1:])), "float32")
+
+    def spread(w: jax.Array) -> jax.Array:
+        return on_the_diagonal(w.reshape(weights.shape), math.prod(stack) * problem.groups, merged).ravel()
 
     def run(*operands: jax.Array) -> jax.Array:
         arrays = dict(zip("xwy".replace(result, ""), operands, strict=True))
         if merged > 1 and result != "w":
-            arrays["w"] = jnp.where(diagonal, arrays["w"].reshape(squares), 0)
+            arrays["w"] = spread(arrays["w"])
         elif order != OIHW and result != "w":
             arrays["w"] = arrays["w"].transpose(order)  # which XLA cancels against the caller's
         (found,) = launch(*(x.reshape(buffer.shape) for x, buffer in zip(arrays.values(), built.inputs, strict=True)))
         if merged > 1 and result == "w":
-            found = jnp.where(diagonal, found.reshape(squares), 0).sum(3)
+            (found,) = jax.linear_transpose(spread, weights)(found.ravel())
         elif order != OIHW and result == "w":
             found = found.transpose(np.argsort(order))
         return found.reshape(context.avals_out[0].shape)

@@ -3,7 +3,7 @@
 As a primitive, a method keeps its own backward kernels in forward mode, under `vmap` and at any order, and
 `"auto"` can wait until the platform and the whole batch are known.
 
-Operands are named `x`, `w` and `y` as in `Kernels`; `result` names the one to compute from the other two.
+Operands are named `x`, `w` and `y` as in `Passes`; `result` names the one to compute from the other two.
 Each has `stacked` leading axes of separate convolutions, and then its `Problem.array_shape` with any number of
 batch axes.
 """
