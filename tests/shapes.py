@@ -26,7 +26,8 @@ def watch_package(package):
     own = [member for member in members if callable(member) and member.__module__.startswith(package)]
     for member in own:
         for each in list(vars(member).values()) if inspect.isclass(member) else [member]:
-            if inspect.isfunction(function := inspect.unwrap(each)):
+            # Not a named tuple's constructor, through which `vmap` also passes stacked arrays.
+            if inspect.isfunction(function := inspect.unwrap(each)) and function.__module__.startswith(package):
                 watch(function)
 
 

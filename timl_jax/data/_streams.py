@@ -8,6 +8,7 @@ import os
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -30,9 +31,7 @@ def unzipped(path: PathLike, what: str, *corruption: type[BaseException]) -> Ite
             yield file, size
 
 
-def read_exactly(
-    stream: io.BufferedIOBase, shape: Sequence[int], dtype: np.dtype, available: int, name: object
-) -> np.ndarray:
+def read_exactly(stream: Any, shape: Sequence[int], dtype: np.dtype, available: int, name: object) -> np.ndarray:
     """Read a whole array from a stream that holds at most `available` bytes."""
     wanted = math.prod(shape) * dtype.itemsize
     if wanted > available:

@@ -81,7 +81,7 @@ class Net(Graph):
         self,
         params: Arrays,
         state: Arrays,
-        x: Real[ArrayLike, "*batch channels height width"],
+        x: Real[ArrayLike, "..."],
         *,
         train: bool = False,
         key: PRNGKeyArray | None = None,
@@ -95,7 +95,7 @@ class Net(Graph):
         """Run the net. Returns its output, or a dict of them if it has several heads, and the new state.
 
         Args:
-            x: a batch, or one example, already transformed.
+            x: a batch of the net's `input_shape`, or one example, already transformed.
             train: whether to use and update batch statistics, and to drop out.
             key: needed to train a net that draws random numbers.
             mask: which examples are real. The others stay out of the statistics.

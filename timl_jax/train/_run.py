@@ -121,7 +121,7 @@ class Run:
             self.latest = None
             totals = np.asarray(log)[steps.start : int(reached)]
             progress.totals = np.concatenate([progress.totals, totals])
-            progress.history.step_loss += (totals[:, 0] / np.where(totals[:, 1] > 0, totals[:, 1], 1)).tolist()
+            progress.history.step_loss += [float(cost / weight if weight > 0 else cost) for cost, weight, *_ in totals]
         if not math.isfinite(loss := progress.history.step_loss[-1]):
             raise self._diverged(f"the loss is {loss}")
         # XLA may move a sum over devices out of the loop, so processes that made different calls would wait forever.

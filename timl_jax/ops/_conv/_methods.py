@@ -58,6 +58,8 @@ def fastest_method(problem: Problem, batch: int) -> str:
     """Choose a method from the shapes alone, so that a run is repeatable."""
     if is_small_depthwise(problem):
         return "depthwise"
+    if math.prod(problem.array_shape("y", batch)) > _LARGEST:  # so are the products, and tracing them takes gigabytes
+        return "lax"
     counts = {name: method_work(name, problem, batch) for name in likely_methods(problem)}
     costs = {name: each @ _NANOSECONDS for name, each in counts.items() if max(each[1:4]) <= _LARGEST}
     return min(costs, key=costs.__getitem__, default="lax")
