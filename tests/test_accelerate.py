@@ -182,6 +182,7 @@ def test_nets_of_flax_and_equinox(name):
     assert not check(logits, params, images, orders=["inside"])
 
 
+@pytest.mark.slow
 def test_an_nnx_model_is_updated_in_place_as_it_is_without():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 

@@ -85,6 +85,7 @@ def test_masks_follow_at_any_resolution_and_keep_their_labels(step):
     assert (step(KEY, (PLACES, corners := normal(64, 4, 2)))[1] == corners).all()
 
 
+@pytest.mark.slow
 def test_color_follows_its_formulas_and_never_wraps():
     x, off = PHOTOS.astype("f"), {"brightness": 0, "contrast": 0, "saturation": 0}
     for name, centre in {
@@ -181,6 +182,7 @@ def test_mixed_labels_keep_their_class_weights_and_stay_ignored():
     assert jax.jit(step)(state, images, labels)[1].loss == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_masks_follow_in_training():
     masks = (PHOTOS[:, 0] > 127).astype(np.uint8)
     net, weight = timl.Net((3, 12, 20), [L.Conv(2, 1, bias=False)]), np.float32([[-1, 0, 0], [1, 0, 0]])

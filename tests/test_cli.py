@@ -60,6 +60,7 @@ def noise(count, seed):
     return timl.data.Dataset(rng.integers(0, 256, (count, 1, 8, 8), np.uint8), np.arange(count) % 2, ["a", "b"])
 
 
+@pytest.mark.slow
 def test_no_trained_image_or_copy_of_one_is_scored_as_held_out(cli, tmp_path):
     (net := tmp_path / "net.json").write_text(timl.Net((1, 8, 8), [L.Dense(256), L.Relu(), L.Dense(2)]).to_json())
     folder, out = write_folder(tmp_path / "set", noise(200, 0)), tmp_path / "a.timl"
@@ -168,6 +169,7 @@ def test_predict_summary_convert_and_devices(cli, digits, saved, trained, tmp_pa
     assert len(cli("devices")["devices"]) == len(timl.devices())
 
 
+@pytest.mark.slow
 def test_fine_tuning_a_saved_model_gives_it_a_new_head(cli, digits, saved, tmp_path):
     folder = write_folder(tmp_path / "parity", digits.train[:200], ["even", "odd"] * 5)
     cli("train", folder, "--net", saved, "--freeze", "conv1", "--shift", 1, "--out", tmp_path / "a.timl", "--epochs", 1)

@@ -216,6 +216,7 @@ def test_an_embedding_beside_the_scores_is_only_an_output(path, outputs):
     assert (model.task, shapes["y"], shapes["e"]) == ("classification", (2,), (7,))
 
 
+@pytest.mark.slow
 def test_an_imported_classifier_preprocesses_trains_and_saves(path, tmp_path, digits):
     body = "c = Conv(x, k) r = Relu(c) f = Flatten(r) g = Gemm<transB=1>(f, w) y = Softmax(g)"
     onnx.save(graph(body, shape="1,1,8,8", k=(8, 1, 3, 3), w=normal(3, 288) / 20), path)
@@ -321,6 +322,7 @@ def test_a_truncated_foreign_or_damaged_file_is_one_line(path):
     assert len(messages) > 75 and "\n" not in "".join(messages)
 
 
+@pytest.mark.slow
 def test_every_command_takes_an_onnx_file(path, tmp_path, cli, digits):
     net = timl.Net((1, 8, 8), [L.Conv(8, 3), L.Relu(), L.Dense(3)])
     export_onnx(timl.Model(net, *busy_weights(net), Transform(mean=100, scale=1 / 80), ["a", "b", "c"]), path)

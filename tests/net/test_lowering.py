@@ -95,6 +95,7 @@ def test_forward_mode_and_second_derivatives():
     assert_same(found, as_written(derivatives, WEIGHTS[0], X, train=True))
 
 
+@pytest.mark.slow
 def test_an_ensemble_whichever_of_vmap_and_grad_is_outside():
     members, train = [WEIGHTS[0], busy_weights(NET, 1)[0]], functools.partial(loss, train=True)
     stacked, single = jax.tree.map(lambda *each: np.stack(each), *members), jax.jit(gradient(train))

@@ -50,6 +50,7 @@ def test_reordering_changes_no_gradient_and_perturb_gives_those_of_activations()
         total(params, {"conv9": 0.0})
 
 
+@pytest.mark.slow
 def test_every_built_in_layer_has_true_shapes_and_gradients():
     net = every_layer()
     assert {type(layer).__name__ for layer in net.layers} == set(L.__all__) - {

@@ -158,6 +158,7 @@ def test_only_validation_selects_and_a_callback_stops(digits):
         fit(LINEAR, digits.train, keep_best=True)
 
 
+@pytest.mark.slow
 def test_bfloat16_augmentation_two_heads_and_a_users_layer_train(digits):
     net = timl.Net(
         (1, 8, 8), [L.Conv(8, 3), L.BatchNorm(), Gate(), L.Dense(10, name="side"), L.Dense(10, inputs="gate1")]

@@ -64,6 +64,7 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["alone", "cache", "killed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at_a_prompt", [True, False])
 def test_ctrl_c_is_checkpointed_and_returns_only_at_a_prompt(tmp_path, monkeypatch, undisturbed, at_a_prompt):
     path, kept = tmp_path / "checkpoint", _run.cached_program
@@ -127,6 +128,7 @@ def test_ctrl_c_while_compiling_exits_as_interrupted_and_replaces_nothing(tmp_pa
     assert out.read_bytes() == b"a good model" and list(tmp_path.iterdir()) == [out]
 
 
+@pytest.mark.slow
 def test_overwrite_starts_afresh_and_a_saved_model_is_not_taken_for_a_checkpoint(tmp_path, undisturbed):
     timl.save(path := tmp_path / "model", undisturbed[0])
     with refuses("a saved model, not a checkpoint"):

@@ -47,6 +47,7 @@ def test_smoothing_changes_the_gradient_and_not_the_reported_loss(digits):
         fit(LINEAR, Dataset(data.images, normal(5, 10)), label_smoothing=0.1)
 
 
+@pytest.mark.slow
 def test_a_new_head_starts_as_the_best_on_the_frozen_features(trained, digits):
     data = Dataset(digits.train.images[:300], digits.train.labels[:300] % 3, ["a", "b", "c"])
     start = trained[0].with_classes(data.class_names)
@@ -135,6 +136,7 @@ def test_a_classifier_is_tuned_into_a_regression(trained, digits):
     assert model.task == "regression" and model.evaluate(test).mean_absolute_error < 0.4 * test.labels.std()
 
 
+@pytest.mark.slow
 def test_a_default_may_shift_but_never_a_number_and_never_mirrors(tmp_path):
     images = np.broadcast_to(np.arange(16, dtype=np.uint8), (16, 1, 16, 16)) * np.uint8([1, 9] * 8)[:, None, None, None]
     net, labels = timl.Net((1, 16, 16), [L.Dense(2)]), np.arange(16) % 2
