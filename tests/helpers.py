@@ -1,5 +1,5 @@
 import contextlib
-import importlib
+import importlib.util
 import sys
 
 import chex
@@ -12,6 +12,9 @@ import timl_jax as timl
 from timl_jax import layers as L
 
 eager_and_jit = chex.variants(with_jit=True, without_jit=True)
+
+_NO_RUNTIME = sys.version_info >= (3, 15) and not importlib.util.find_spec("onnxruntime")
+needs_onnx_runtime = pytest.mark.skipif(_NO_RUNTIME, reason="ONNX Runtime has no build for this Python yet")
 
 TOLERANCE = {"float64": 1e-11, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 
@@ -43,8 +46,9 @@ def _are_probabilities(values):
 
 
 def onnx_runtime():
-    """Import ONNX Runtime, or skip the test on a Python that it has no build for."""
-    return (pytest.importorskip if sys.version_info >= (3, 15) else importlib.import_module)("onnxruntime")
+    if _NO_RUNTIME:
+        pytest.skip(needs_onnx_runtime.kwargs["reason"])
+    return importlib.import_module("onnxruntime")
 
 
 def cpu_mesh(name, axis_type=jax.sharding.AxisType.Explicit):

@@ -9,7 +9,7 @@ from PIL import Image
 
 import timl_jax as timl
 from tests import drawn
-from tests.helpers import assert_close, onnx_runtime, tiny_net, write_folder
+from tests.helpers import assert_close, needs_onnx_runtime, onnx_runtime, tiny_net, write_folder
 from timl_jax import layers as L
 from timl_jax.cli import main
 
@@ -62,6 +62,7 @@ def test_several_classes_an_image(cli, tmp_path):
 
 
 @pytest.mark.slow
+@needs_onnx_runtime
 def test_regression_does_as_well_in_any_units(cli, tmp_path):
     table, out = drawn.write_sizes(tmp_path / "sizes", 600), tmp_path / "weight.timl"
     standard = cli("train", table, "--label", "standard")["mean_absolute_error"]

@@ -8,7 +8,7 @@ import pytest
 
 import timl_jax as timl
 from tests import reference
-from tests.helpers import assert_close, onnx_runtime, refuses, write_folder
+from tests.helpers import assert_close, needs_onnx_runtime, onnx_runtime, refuses, write_folder
 from tests.interop.graphs import run
 from tests.layers.cases import CASES, X
 from tests.nets import Gate, busy_weights, every_layer
@@ -113,6 +113,7 @@ def with_layer(layer):
 
 
 @pytest.mark.parametrize("layer", [HookedGate(), Lookup()])
+@needs_onnx_runtime
 def test_a_users_layer_exports_through_its_hook(tmp_path, layer):
     assert_exports(with_layer(layer), tmp_path / "a.onnx")
 
@@ -126,12 +127,14 @@ def test_a_users_layer_exports_through_its_hook(tmp_path, layer):
         (WrongHook(kind="Nothing", name="mine"), "cannot run what its to_onnx writes"),
     ],
 )
+@needs_onnx_runtime
 def test_a_users_layer_without_a_true_hook_is_refused_by_name(tmp_path, layer, message):
     with refuses(f"layer 'mine'.*{message}"):
         export_onnx(with_layer(layer), tmp_path / "a.onnx")
     assert not list(tmp_path.iterdir())
 
 
+@needs_onnx_runtime
 def test_int8_has_a_scale_for_each_filter_keeps_the_accuracy_and_comes_back_in(trained, digits, tmp_path):
     model, test, path = trained[0], digits.test, tmp_path / "a.onnx"
     export_onnx(model, path, int8=digits.train)
@@ -147,6 +150,7 @@ def test_int8_has_a_scale_for_each_filter_keeps_the_accuracy_and_comes_back_in(t
     assert np.mean(timl.interop.load_onnx(path).predict(test.images).argmax(1) == found.argmax(1)) > 0.99
 
 
+@needs_onnx_runtime
 def test_the_command_scores_int8_on_images_that_neither_trained_nor_calibrated(trained, digits, tmp_path, cli):
     timl.save(saved := tmp_path / "a.timl", trained[0])
     result = cli("convert", saved, path := tmp_path / "a.onnx", "--int8", "digits")
@@ -177,6 +181,7 @@ def test_a_wrong_option_is_named(trained, tmp_path, options, message):
         export_onnx(trained[0], tmp_path / "a.onnx", **options)
 
 
+@needs_onnx_runtime
 def test_int8_leaves_out_rare_extremes_only_where_that_helps(tmp_path):
     images, path = np.random.default_rng(0).uniform(0, 1, (512, 1, 1, 1)).astype("f"), tmp_path / "a.onnx"
     images[0] = 30
