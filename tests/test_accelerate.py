@@ -175,7 +175,7 @@ def test_arguments_and_results_may_be_anything_and_a_second_call_compiles_nothin
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["Flax Linen", "Flax NNX", "Equinox", "depthwise"])
 def test_nets_of_flax_and_equinox(name):
-    pytest.importorskip("flax.nnx" if "NNX" in name else "flax", exc_type=ImportError), pytest.importorskip("equinox")
+    pytest.importorskip("flax"), pytest.importorskip("equinox")
     from benchmarks.frameworks import NETS
 
     params, logits = NETS[name](images := normal(2, 8, 8, 3))
@@ -184,7 +184,7 @@ def test_nets_of_flax_and_equinox(name):
 
 @pytest.mark.slow
 def test_an_nnx_model_is_updated_in_place_as_it_is_without():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    nnx = pytest.importorskip("flax.nnx")
 
     def loss(model, x):
         return jnp.square(model(x)).mean()
@@ -199,7 +199,7 @@ def test_an_nnx_model_is_updated_in_place_as_it_is_without():
 
 
 def test_an_nnx_model_keeps_what_it_sets_and_any_other_change_is_refused():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    nnx = pytest.importorskip("flax.nnx")
 
     class Changing(nnx.Module):
         def __init__(self):
