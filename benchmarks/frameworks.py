@@ -5,6 +5,7 @@ import functools
 import equinox as eqx
 import flax.linen as nn
 import jax
+from flax import nnx
 
 
 class Linen(nn.Module):
@@ -31,8 +32,6 @@ def linen(module, images):
 
 
 def flax_nnx(images):
-    from flax import nnx  # it cannot be imported beside every JAX that Linen can
-
     class Nnx(nnx.Module):
         def __init__(self, rngs):
             conv, norm = (functools.partial(kind, rngs=rngs) for kind in (nnx.Conv, nnx.BatchNorm))
