@@ -42,6 +42,7 @@ def check(fn, *arguments, orders=("inside", "outside")):
     return [name for order in orders for name in left(forms[order], *arguments)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS[::2])
 def test_any_convolution_in_any_order_of_axes(seed):
     rng = np.random.default_rng(seed)

@@ -211,6 +211,7 @@ def test_the_largest_tiles_stay_accurate_on_raw_pixels(channels, side, window, s
     assert_close((y, pull(g)), expected, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "operator",
     [

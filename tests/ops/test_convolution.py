@@ -80,6 +80,7 @@ class VariantsTest(chex.TestCase):
             assert_close(self.variant(transpose)(g, w), reference.conv2d(x, w, g, **options)[0])
 
 
+@pytest.mark.slow
 @every_method
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
 def test_each_dtype_is_kept(method, dtype):
@@ -117,6 +118,7 @@ def test_gradients_under_vmap(method, axes):
         assert_close(jax.tree.map(lambda leaf, i=i: leaf[i], found), expected)
 
 
+@pytest.mark.slow
 @every_method
 @pytest.mark.parametrize("kind", ["automatic", "explicit", "shard_map"])
 def test_gradients_under_sharding(method, kind):

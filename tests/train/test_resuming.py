@@ -96,6 +96,7 @@ def on_plateau(rtol):
     return optax.chain(optax.sgd(1e-3), optax.contrib.reduce_on_plateau(patience=1, rtol=rtol))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "make", "values"),
     [
